@@ -5,6 +5,9 @@ from gpuopt.arrays import CPU, Device, Library
 from gpuopt.backends.gpu import GpuBackend, Launcher, Stage
 from gpuopt.table import Variant
 
+# Not `pip install triton`, which would overwrite the Triton of a ROCm build.
+_ADVICE = "pip install a CUDA or ROCm build of torch 2.11 or later, which brings its own Triton"
+
 
 class TritonBackend(GpuBackend):
     name = "triton"
@@ -13,9 +16,9 @@ class TritonBackend(GpuBackend):
         try:
             import triton
         except ImportError as error:
-            return f"{error}; install it with `pip install 'triton>=3.6'`"
+            return f"{error}; {_ADVICE}"
         if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
-            return f"Triton is {triton.__version__}; upgrade with `pip install 'triton>=3.6'`"
+            return f"Triton is {triton.__version__}, not 3.6 or later; {_ADVICE}"
         if triton.knobs.runtime.interpret:
             return extension.missing if device == CPU else "TRITON_INTERPRET=1 needs host memory"
         if device == CPU or library.name != "torch":
