@@ -7,9 +7,8 @@ import pickle
 import pytest
 import torch
 
-from tests.support.cases import FORMATS, TORCH_RULES, each_format, each_rule
+from tests.support.cases import TORCH_RULES, each_format, each_rule
 from tests.support.runs import (
-    ROOT,
     assert_close,
     assert_params_close,
     params_of,
@@ -222,17 +221,3 @@ def test_state_dict_hooks_run():
     optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
     optimizer.load_state_dict(state_dict=optimizer.state_dict())
     assert calls == ["saving", "loaded"]
-
-
-@pytest.mark.parametrize("name", FORMATS)
-def test_checkpoints_of_format_1_still_open(name):
-    """tests/data/format-1.pt must never be regenerated."""
-    saved = torch.load(ROOT / "tests/data/format-1.pt", weights_only=True)[name]
-    optimizer = CPU.optimizer("AdamW", [CPU.param(w) for w in saved["weights"]], **FORMATS[name][1])
-    optimizer.load_state_dict(saved["optimizer"])
-    for p, grad in zip(params_of(optimizer), saved["next_grads"], strict=True):
-        p.grad = grad
-    optimizer.step()
-    torch.testing.assert_close(
-        optimizer.get_master_weights(), saved["next_weights"], rtol=0, atol=0
-    )

@@ -102,7 +102,6 @@ def test_a_non_finite_norm_changes_nothing(target, dtype, options, bad):
     ],
 )
 def test_extreme_norms_are_measured_and_clipped(target, dtype, size, value):
-    size = min(size, 2**16) if target.interpreted else size
     p = target.param(torch.zeros(size), dtype)
     p.grad = torch.full_like(p, value)
     optimizer = target.optimizer("SGD", [p], lr=1.0, max_grad_norm=1.0, master_weights=True)

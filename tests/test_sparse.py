@@ -35,7 +35,6 @@ def look_up(table, rows, step):
 @each_rule(SPARSE_RULES)
 @pytest.mark.parametrize("width", [1, 150, 600])
 def test_torchs_results_with_repeated_rows_beside_a_dense_parameter(target, name, arguments, width):
-    width = min(width, 160) if target.interpreted else width
     params = [target.param(randn(9, width)), target.param(randn(7))]
     ours = target.optimizer(name, params, **arguments)
     sparse = yardstick(name, params[:1], **arguments)
