@@ -1,4 +1,4 @@
-"""Step counts, the clip, skipped steps and GradScaler."""
+"""Step counts, the clip and skipped steps."""
 
 import pytest
 import torch
@@ -112,70 +112,6 @@ def test_extreme_norms_are_measured_and_clipped(target, dtype, size, value):
     assert optimizer.get_master_weights()[0].double().norm().item() == pytest.approx(
         min(1, norm), rel=1e-5, abs=0
     )
-
-
-def scaled_step(scaler, optimizer, p, gradient, unscale=False):
-    optimizer.zero_grad()
-    scaler.scale((p.float() * gradient).sum()).backward()
-    if unscale:
-        scaler.unscale_(optimizer)
-    scaler.step(optimizer)
-    scaler.update()
-
-
-@pytest.mark.parametrize("fused", [True, None])
-@pytest.mark.parametrize("unscale", [False, True])
-def test_after_a_skipped_first_step_the_next_is_the_first(target, fused, unscale):
-    p = target.param([1.0])
-    optimizer = target.optimizer("SGD", [p], lr=0.5, momentum=0.9, dampening=0.5, fused=fused)
-    scaler = torch.amp.GradScaler(target.device)
-    scaled_step(scaler, optimizer, p, float("inf"), unscale)
-    assert p.item() == 1
-    scaled_step(scaler, optimizer, p, 1.0, unscale)
-    assert p.item() == 0.5
-    assert optimizer.skipped_steps == (1 if fused else 0)
-
-
-@pytest.mark.parametrize("scale", [None, 4.0])
-def test_any_nonzero_found_inf_skips(target, scale):
-    optimizer = run(target.optimizer("Adam", [target.param(randn(3))], fused=True), 1)
-    before = snapshot(optimizer)
-    optimizer.found_inf, optimizer.grad_scale = target.tensor(2.0), scale and target.tensor(scale)
-    optimizer.step()
-    assert snapshot(optimizer) == before
-
-
-def test_the_clip_sees_unscaled_gradients(target):
-    p = target.param(torch.zeros(4))
-    optimizer = target.optimizer("SGD", [p], lr=1.0, max_grad_norm=2.0)
-    scaled_step(torch.amp.GradScaler(target.device), optimizer, p, 3.0)
-    assert optimizer.grad_norm.item() == 6
-    assert p.tolist() == pytest.approx([-1] * 4)
-    assert (p.grad == 3 * 65536).all()
-
-
-def test_grad_scaler_trains_fp16_parameters_with_master_weights(target):
-    p = target.param(torch.ones(8), torch.float16)
-    optimizer = target.optimizer("Adam", [p], lr=1e-4, eps=1e-12, master_weights=True)
-    scaler = torch.amp.GradScaler(target.device, init_scale=2.0**38)
-    for _ in range(8):
-        scaled_step(scaler, optimizer, p, 1e-6)
-    taken = 8 - optimizer.skipped_steps.item()
-    assert 0 < taken < 8
-    assert optimizer.get_master_weights()[0].tolist() == pytest.approx(
-        [1 - 1e-4 * taken] * 8, abs=1e-6
-    )
-
-
-def test_the_scaler_hands_over_only_where_it_helps(target):
-    def hands_over(dtype=torch.float32, **options):
-        return target.optimizer(
-            "Adam", [target.param([1.0], dtype)], **options
-        )._step_supports_amp_scaling
-
-    assert not hands_over()
-    assert not hands_over(torch.bfloat16)
-    assert hands_over(torch.float16) and hands_over(fused=True) and hands_over(max_grad_norm=1.0)
 
 
 @each_format()

@@ -12,6 +12,7 @@ from gpuopt import extension, formats, master, rules
 from gpuopt.dispatch import Dispatcher
 from gpuopt.optim import checkpoints, groups
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
+from gpuopt.optim.scaling import Handover
 from gpuopt.options import Keywords, Options
 from gpuopt.planning import Request
 from gpuopt.rules import Rule
@@ -41,6 +42,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._dispatcher = Dispatcher(check_variant)
         self._groups = groups.GroupReader(self.rule_type, options)
         self._shared_norms = SharedNormCache()
+        self._handover = Handover()
 
     def __getstate__(self) -> dict[str, Any]:
         options = dataclasses.replace(self.options, clip_group=copyable(self.options.clip_group))
@@ -65,13 +67,10 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups.check_new_group(self.rule_type, self.defaults | param_group)
         super().add_param_group(param_group)
 
-    # GradScaler hands its scale over only if this is true. But Lightning then refuses to clip, and
-    # accelerate misses skipped steps, so it is true only where the user gains by it.
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return bool(self.defaults.get("fused") or self.options.max_grad_norm) or any(
-            param.dtype == torch.float16 for group in self.param_groups for param in group["params"]
-        )
+        """GradScaler's question: may it hand over its scale, and leave the gradients scaled?"""
+        return bool(self._handover.accepts(self))
 
     @property
     def backend(self) -> str | None:
@@ -125,10 +124,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups.Names(self.param_groups),
             lambda position: self.state.setdefault(params[position], {}),
         )
-        if (scale := getattr(self, "grad_scale", None)) is not None:
-            request.grad_scale = scale
-        if (found_inf := getattr(self, "found_inf", None)) is not None:
-            request.found_inf = found_inf
+        request.grad_scale, request.found_inf = self._handover.scale_and_overflow(self)
         if self.options.max_grad_norm:
             request.shared_norm = self._shared_norms.get(params, self.options.clip_group)
         self._dispatcher.step(request, self.options)
