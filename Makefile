@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 NATIVE := $(shell find kernels cmake -type f) CMakeLists.txt pyproject.toml
 C_FILES := $(shell find kernels examples perf tests -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test test-packages test-oldest lint format perf gpu-check
+.PHONY: setup demo test test-reversed test-packages test-oldest lint format perf gpu-check
 
 setup: $(VENV)/built
 
@@ -30,6 +30,9 @@ demo: setup
 
 test: setup
 	$(PYTEST) -m 'not package' $(ARGS)
+
+test-reversed: setup
+	PTX_REVERSE=1 $(PYTEST) -k 'on_triton or on_cupy' $(ARGS)
 
 test-packages: setup
 	$(PYTEST) -m package $(ARGS)

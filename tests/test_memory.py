@@ -9,7 +9,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuopt import backends, table
 from tests.support.cases import FORMATS, each_format
 from tests.support.runs import (
     assert_close,
@@ -22,7 +21,7 @@ from tests.support.runs import (
     snapshot,
     yardstick,
 )
-from tests.support.targets import CPU, HAS_GPU
+from tests.support.targets import CPU
 
 WIDTHS = (4, 8, 16, 32, 512, 1024, 4096)
 
@@ -128,31 +127,11 @@ def test_empty_and_scalar_tensors(target, dtype, options, shapes):
     assert [w.shape for w in optimizer.get_master_weights()] == [p.shape for p in params]
 
 
-def _run_only_the_last_chunks(target, monkeypatch, chunks):
-    """The slow backends cannot walk 2^31 elements, but their last indices are what matter."""
-    if target.backend == "numpy":
-        monkeypatch.setattr(
-            "gpuopt.backends.numpy.tensor.range", lambda *a: range(*a)[-2:], raising=False
-        )
-    elif target.backend == "cupy":
-        monkeypatch.setattr(backends.named("cupy"), "first_block", chunks - 3)
-    else:
-        from triton.runtime.interpreter import InterpreterBuilder
-
-        from gpuopt.backends.gpu import GpuEngine
-
-        launch = GpuEngine._launch
-
-        def launch_last(self, stage, variant, blocks, *arguments):
-            skipped = blocks - 3 if stage == "update" else 0
-            monkeypatch.setattr(
-                InterpreterBuilder,
-                "set_grid_idx",
-                lambda b, x, y, z: setattr(b, "grid_idx", (x + skipped, y, z)),
-            )
-            launch(self, stage, variant, blocks - skipped, *arguments)
-
-        monkeypatch.setattr(GpuEngine, "_launch", launch_last)
+def _run_only_the_last_chunks(monkeypatch):
+    """NumPy and PTX on the host cannot walk 2^31 elements, but the last indices are what matter."""
+    last_pieces = lambda *bounds: range(*bounds)[-2:]  # noqa: E731
+    monkeypatch.setattr("gpuopt.backends.numpy.tensor.range", last_pieces, raising=False)
+    monkeypatch.setattr("tests.support.ptx.kernel.Kernel.last_blocks", 3)
 
 
 def test_one_tensor_past_2_to_the_31_elements(target, monkeypatch):
@@ -165,8 +144,7 @@ def test_one_tensor_past_2_to_the_31_elements(target, monkeypatch):
         p, grad = (
             torch.from_numpy(np.zeros(size, np.int16)).view(torch.bfloat16) for _ in range(2)
         )
-        if target is not CPU:
-            _run_only_the_last_chunks(target, monkeypatch, -(-size // table.CHUNK_SIZE))
+        _run_only_the_last_chunks(monkeypatch)
     grad[-marked:] = 1
     sgd_step(target, [p], [grad])
     assert (p[-marked:] == -0.5).all()
@@ -175,8 +153,7 @@ def test_one_tensor_past_2_to_the_31_elements(target, monkeypatch):
 
 
 def test_ten_thousand_tensors(target):
-    # The interpreter takes milliseconds a block, so there only every hundredth has elements.
-    sizes = [1 + k % 5 if k % 100 == 99 or not target.interpreted else 0 for k in range(10_000)]
+    sizes = [1 + k % 5 for k in range(10_000)]
     grads = target.tensor(torch.arange(float(sum(sizes))))
     flat = torch.zeros_like(grads)
     optimizer = sgd_step(target, list(flat.split(sizes)), grads.split(sizes))
@@ -340,7 +317,7 @@ def tensors(draw):
 
 
 def test_any_shapes_strides_offsets_and_missing_gradients(target):
-    @settings(max_examples=12 if target.interpreted else 100 if HAS_GPU else 200)
+    @settings(max_examples=100)
     @given(
         st.lists(tensors(), min_size=1, max_size=4),
         st.sampled_from(["fp32", "fp64", "bf16-master"]),

@@ -45,17 +45,3 @@ def test_a_planted_fault_is_caught(tmp_path, right, wrong, report):
         k for k, variant in enumerate(COVER) if not variant.sparse and variant.grad == "float32"
     )
     assert report in sanitized(sources, dense, len(COVER)).stderr
-
-
-def test_the_interpreter_catches_a_false_alignment_hint():
-    fault = """
-import gpuopt.cli
-from gpuopt.backends.triton import launch
-tile = launch.Tile
-launch.Tile = lambda size, vector, *rest: tile(size, 2, *rest)
-gpuopt.variants.pairwise_cover = lambda: [next(gpuopt.variants.all_variants())]
-raise SystemExit(gpuopt.cli.main(["verify", "--backend", "triton"]))
-"""
-    result = python("-c", fault, env={"TRITON_INTERPRET": "1"}, check=False)
-    assert result.returncode == 1
-    assert "Assume failed" in result.stdout

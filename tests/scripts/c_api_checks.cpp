@@ -13,7 +13,7 @@ using namespace gpuopt;
 struct HostStream {
   void launch(capi::Kernel kernel, int blocks, i64 a, i64 b, i64 c, i64 d, i64 e) const {
     const i64 arguments[] = {a, b, c, d, e};
-    shim::launch(kernel, 0, blocks, arguments);
+    shim::launch(kernel, blocks, arguments);
   }
   void deliver(i64 destination, capi::Parcel& parcel, size_t count) const {
     memcpy(reinterpret_cast<void*>(destination), parcel.words, 8 * count);

@@ -5,15 +5,11 @@ import re
 import warnings
 
 import torch
-
-from tests.support import targets
-from tests.support.runs import assert_params_close, randn, set_grads
-
-# isort: split
-# After `targets`, since these import Triton.
 from torch.testing._internal.common_optimizers import optim_db
 
 import gpuopt.optim
+from tests.support import targets
+from tests.support.runs import assert_params_close, randn, set_grads
 
 
 def check_valid(target, info, case):

@@ -6,7 +6,7 @@ from pathlib import Path
 from gpuopt import arrays, variants, verify
 from tests.support import host_cuda
 
-host_cuda.install(host_cuda.SANITIZERS, Path(sys.argv[1]))
+host_cuda.install(Path(sys.argv[1]))
 for variant in variants.pairwise_cover()[int(sys.argv[2]) :: int(sys.argv[3])]:
     library = arrays.named("torch" if variant.sparse else "numpy")
     if problem := verify.compare("cupy", library, arrays.CPU, variant, clipping=True).problem:

@@ -1,4 +1,4 @@
-"""The CuPy backend with its kernels' own bodies compiled for the host, fed by the real plan."""
+"""The CuPy backend with its kernels' C++ compiled for the host, where sanitizers can watch it."""
 
 import ctypes
 import hashlib
@@ -17,16 +17,15 @@ CACHE = Path(__file__).parents[2] / "build" / "host_cuda"
 _FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing"]
 _WARNINGS = ["-Wall", "-Wextra", "-Werror", "-Wno-unknown-pragmas", "-Wno-unused-but-set-parameter"]
 # AddressSanitizer must be loaded first, so test_sanitizers.py gives it a process of its own.
-SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
+_SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "--param=asan-stack=0"]
 
 
 class HostCudaBackend(GpuBackend):
     name = "cupy"
 
-    def __init__(self, flags=(), sources=None):
+    def __init__(self, sources):
         super().__init__()
-        self.first_block = 0
-        self._flags, self._sources = list(flags), sources or compiler.source_folder()
+        self._sources = sources
 
     def obstacle(self, library, device):
         return None if device == CPU else "the emulation needs host memory"
@@ -35,14 +34,13 @@ class HostCudaBackend(GpuBackend):
         source = f"""
             #include "{SHIM}"
             #include "cuda/kernels.cuh"
-            extern "C" void launch(unsigned first, unsigned blocks, const long long* arguments) {{
-              shim::launch({compiler.kernel_name(stage, variant)}, first, blocks, arguments);
+            extern "C" void launch(unsigned blocks, const long long* arguments) {{
+              shim::launch({compiler.kernel_name(stage, variant)}, blocks, arguments);
             }}"""
         launch = ctypes.CDLL(str(self._compile(source))).launch
 
         def run(blocks, arguments, stream):
-            first = self.first_block if stage == "update" else 0
-            launch(first, blocks, (ctypes.c_longlong * 5)(*arguments))
+            launch(blocks, (ctypes.c_longlong * 5)(*arguments))
 
         return run
 
@@ -50,7 +48,7 @@ class HostCudaBackend(GpuBackend):
         flags = [
             *_FLAGS,
             *_WARNINGS,
-            *self._flags,
+            *_SANITIZERS,
             *compiler.macros(self.tuning),
             "-fno-gnu-unique",
         ]
@@ -68,5 +66,5 @@ class HostCudaBackend(GpuBackend):
         return library
 
 
-def install(flags=(), sources=None):
-    gpuopt.backends.cupy.BACKEND = HostCudaBackend(flags, sources)
+def install(sources):
+    gpuopt.backends.cupy.BACKEND = HostCudaBackend(sources)

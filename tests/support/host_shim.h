@@ -76,10 +76,10 @@ __attribute__((noinline)) static void make_fiber(unsigned t) {
 
 // Blocks run in reverse, since nothing may depend on their order.
 template <class Kernel>
-static void launch(Kernel body, unsigned first_block, unsigned blocks, const long long* values) {
+static void launch(Kernel body, unsigned blocks, const long long* values) {
   for (unsigned t = 0; t < kThreads && !kernel; ++t) make_fiber(t);
   kernel = body, arguments = values, gridDim.x = blocks;
-  for (blockIdx.x = blocks; blockIdx.x-- > first_block;) run_block();
+  for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block();
 }
 
 template <class To, class From>

@@ -76,15 +76,14 @@ def snapshot(optimizer):
 
 
 def python(*arguments, env=(), timeout=540, check=True, cwd=ROOT):
-    """Runs Python as a user would, without the emulation that this process has set up."""
-    clean = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    """Runs Python as a user would, without the stand-in drivers of this process."""
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=timeout,
         cwd=cwd,
-        env=clean | dict(env),
+        env=os.environ | dict(env),
     )
     assert not check or result.returncode == 0, f"{result.stdout[-3000:]}\n{result.stderr[-6000:]}"
     return result

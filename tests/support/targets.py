@@ -1,4 +1,4 @@
-"""The four backends: on a GPU where there is one, and otherwise emulated on the host."""
+"""The four backends: on a GPU where there is one, and otherwise as compiled PTX on the host."""
 
 import os
 from dataclasses import dataclass
@@ -9,12 +9,11 @@ HAS_GPU = torch.cuda.is_available() and os.environ.get("GPUOPT_TEST_DEVICE") != 
 GPU = "cuda" if HAS_GPU else "cpu"
 
 os.environ.pop("GPUOPT_BACKEND", None)
+os.environ.pop("TRITON_INTERPRET", None)
 if not HAS_GPU:
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported.
-    from tests.support import host_cuda, interpreter
+    from tests.support import ptx
 
-    interpreter.make_strict()
-    host_cuda.install()
+    ptx.install()
 
 
 @dataclass(frozen=True)
@@ -22,10 +21,6 @@ class Target:
     backend: str
     device: str
     where: str
-
-    @property
-    def interpreted(self):
-        return self.where == "interpreted"
 
     def optimizer(self, name, params, **arguments):
         import gpuopt.optim
@@ -41,6 +36,6 @@ class Target:
 
 NUMPY = Target("numpy", "cpu", "host")
 CPU = Target("cpu", "cpu", "host")
-CUPY = Target("cupy", GPU, "GPU" if HAS_GPU else "kernel bodies on the host")
-TRITON = Target("triton", GPU, "GPU" if HAS_GPU else "interpreted")
+CUPY = Target("cupy", GPU, "GPU" if HAS_GPU else "compiled PTX on the host")
+TRITON = Target("triton", GPU, "GPU" if HAS_GPU else "compiled PTX on the host")
 ALL = [NUMPY, CPU, CUPY, TRITON]

@@ -84,7 +84,6 @@ def pointers(
     start = address + first * BYTES
     pointer = start.to(tl.pointer_type(DTYPE))
     if VECTOR > 1:
-        tl.assume(start % (VECTOR * BYTES) == 0)  # The interpreter checks this, but not the hint.
         # The hint is lost unless it follows the cast, in the same function.
         pointer = tl.multiple_of(pointer, VECTOR * BYTES)
     return pointer + tl.arange(0, N)
