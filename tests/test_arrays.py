@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -137,17 +138,27 @@ def test_a_saved_run_resumes_to_the_bit_without_pickle(tmp_path, dtype, options)
 
 
 def test_files_of_format_1_still_open():
-    """tests/data/format-1.npz must never be regenerated."""
-    expected = trained(torch.bfloat16, {"state_dtype": "8bit", "master_weights": True})
-    loaded = gpuopt.Optimizer(
-        rules.AdamW(), expected.params, state_dtype="8bit", master_weights=True
+    """The files in tests/data must never be regenerated."""
+    path, options = (
+        ROOT / "tests/data/format-1.npz",
+        {"state_dtype": "8bit", "master_weights": True},
     )
-    loaded.load(ROOT / "tests/data/format-1.npz")
-    assert (bits(loaded), loaded.rule, loaded.state.options) == (
-        bits(expected),
-        expected.rule,
-        expected.state.options,
-    )
+    loaded = gpuopt.Optimizer(rules.AdamW(), trained(torch.bfloat16, options).params, **options)
+    loaded.load(path)
+    assert (loaded.rule, loaded.state.options.seed) == (rules.AdamW(lr=0.01), 5)
+    assert {
+        f"{position}.{key}": value.tobytes()
+        for position, entry in enumerate(loaded.state.entries)
+        for key, value in entry.items()
+    } == {name: x.tobytes() for name, x in np.load(path).items() if name != "header"}
+
+
+def test_a_pickle_of_the_first_release_still_opens():
+    saved = pickle.loads((ROOT / "tests/data/format-1-arrays.pickle").read_bytes())
+    optimizer = saved["optimizer"]
+    np.testing.assert_equal(optimizer.state_dict(), saved["state"])
+    optimizer.step({"w": np.ones((2, 32), np.float32)})
+    np.testing.assert_equal(optimizer.get_master_weights(), saved["next_weights"])
 
 
 def test_bad_checkpoints_are_named_and_nothing_is_loaded(tmp_path):

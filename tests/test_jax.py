@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import os
+import pickle
+from pathlib import Path
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
@@ -308,3 +310,21 @@ def test_init_under_jit_keeps_explicit_sharding():
     with jax.set_mesh(mesh):
         state = jax.jit(functools.partial(gpuopt.jax.init, rules.Adam(), state_dtype="8bit"))(w)
     assert all(x.sharding.spec[0] == "x" for x in state.entries.values())
+
+
+@pytest.mark.parametrize("name", ["fp32", "bf16-8bit", "bf16-master"])
+def test_a_state_of_the_first_release_still_opens(name):
+    """Pickled, and by the paths of its leaves. The files in tests/data are never regenerated."""
+    saved = pickle.loads((Path(__file__).parent / "data/format-1-jax.pickle").read_bytes())[name]
+    rule, params = rules.AdamW(0.03), saved["params"]
+    fresh = gpuopt.jax.init(rule, params, **saved["options"])
+    by_path = jax.tree.map_with_path(lambda k, _: saved["leaves"][jax.tree_util.keystr(k)], fresh)
+    assert len(jax.tree.leaves(fresh)) == len(saved["leaves"])
+    jax.tree.map(np.testing.assert_array_equal, saved["state"], by_path)
+    stepped = gpuopt.jax.master_weights(
+        *gpuopt.jax.step(rule, params, saved["next_grads"], saved["state"])
+    )
+    one_rounding = 2**-7 if name == "bf16-8bit" else 0 if ON_CPU else 1e-6
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, one_rounding), stepped, saved["next_weights"]
+    )
