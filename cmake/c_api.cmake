@@ -20,7 +20,7 @@ if(GPUOPT_CUDA)
 endif()
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/gpuopt)
-write_basic_package_version_file(gpuoptConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(gpuoptConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES kernels/capi/gpuopt.h TYPE INCLUDE)
 install(FILES ${PROJECT_BINARY_DIR}/gpuoptConfigVersion.cmake DESTINATION ${package_dir})
 install(EXPORT gpuopt NAMESPACE gpuopt:: FILE gpuoptConfig.cmake DESTINATION ${package_dir})

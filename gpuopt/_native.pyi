@@ -19,7 +19,7 @@ class Planner:
         state: int,
         sparse: bool,
         group: int,
-        stream: int,
+        seed: int,
         norm_weight: float,
         master_key: str | None,
         slot_keys: tuple[str, ...],

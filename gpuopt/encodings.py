@@ -17,31 +17,33 @@ HALFWAY = np.array(1 << 31, np.uint32)
 
 _WORD = 0xFFFFFFFF
 _INDEX_STRIDE = 0x9E3779B1
-_LANE_MULTIPLIERS = (0x846CA68B, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1)
+_NOISE_MULTIPLIERS = (0xC2B2AE35, 1, 0x846CA68B, 0x27D4EB2F)
 _NON_FINITE_CODE = 0xFF
 _SMALLEST_SCALE = 16
 
 
-def _stir(x: Any) -> Any:
-    x = ((x ^ (x >> 16)) * 0x7FEB352D) & _WORD
-    return x ^ (x >> 15)
-
-
 def _mix(x: int) -> int:
-    x = int(_stir(x & _WORD)) * 0x846CA68B & _WORD
+    x &= _WORD
+    x = (x ^ (x >> 16)) * 0x7FEB352D & _WORD
+    x = (x ^ (x >> 15)) * 0x846CA68B & _WORD
     return x ^ (x >> 16)
 
 
-def tensor_stream(seed: int, position: int, shard: int = 0) -> int:
-    """Tells one tensor's random bits from every other's."""
-    return _mix(_mix(_mix(_mix(seed + _INDEX_STRIDE) + (seed >> 32)) + position) + shard)
+def shard_seed(seed: int, shard: int = 0) -> int:
+    return _mix(_mix(_mix(seed + _INDEX_STRIDE) + (seed >> 32)) + shard)
 
 
-def noise(stream: int, step: int, indices: NDArray[np.int64], lane: int) -> Words:
-    """A random word per element. Lane 0 is the weight and lane 1 + k is slot k."""
-    counter = indices.astype(np.uint32) * _INDEX_STRIDE + _mix(stream + _mix(step))
-    words: Words = _stir(counter) * _LANE_MULTIPLIERS[lane]
+def draw(seed: int, step: int, indices: NDArray[np.int64], gradient: NDArray[Any]) -> Words:
+    """A random word per element. `seed` comes from `shard_seed`."""
+    counter = indices.astype(np.uint32) * _INDEX_STRIDE + _mix(seed + _mix(step))
+    x = counter + gradient.astype(np.float32).view(np.uint32)
+    words: Words = x * (x << 16 | x >> 16)
     return words
+
+
+def noise(drawn: Words, value: int) -> Words:
+    """What rounds one of an element's values: 0 is the weight, and 1 + k is slot k."""
+    return drawn * np.uint32(_NOISE_MULTIPLIERS[value])
 
 
 def round_bf16(x: Floats, random: Words) -> NDArray[Any]:

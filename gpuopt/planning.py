@@ -12,7 +12,7 @@ from gpuopt.admission import Admitted, stage_all
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.arrays.numpy import dtype_name
 from gpuopt.backends.protocol import Plan, Unplanned
-from gpuopt.encodings import tensor_stream
+from gpuopt.encodings import shard_seed
 from gpuopt.parameter import Group, Parameter
 from gpuopt.rules import Number
 from gpuopt.state import Entry
@@ -125,7 +125,7 @@ class Planner:
             self.seen_libraries.add(param.library)
             tensor = Admitted(param, request.grads[i], request.states[i])
             weight = request.shared_norm.weights[i] if request.shared_norm else 1.0
-            admitted[i] = Unplanned(tensor, group, tensor_stream(seed, i, param.shard), weight)
+            admitted[i] = Unplanned(tensor, group, shard_seed(seed, param.shard), weight)
         stage_all([item.tensor for item in admitted.values()])
         return admitted
 
@@ -139,7 +139,7 @@ class Planner:
             state=table.dtype_code(format.state_storage),
             sparse=item.tensor.keys is not None,
             group=item.group,
-            stream=item.stream,
+            seed=item.seed,
             norm_weight=item.norm_weight,
             master_key=format.master_key,
             slot_keys=format.slot_keys(rule),

@@ -17,7 +17,7 @@ class Structure:
 
     def _trace(self, tree: Tree, path: str) -> Any:
         if isinstance(tree, Mapping):
-            # Sorted, since a leaf's position seeds its random bits and must survive a load.
+            # Sorted, so that the norm adds up in the same order after a load.
             return {
                 key: self._trace(tree[key], f"{path}[{key!r}]") for key in sorted(tree, key=repr)
             }

@@ -8,31 +8,36 @@ namespace gpuopt {
 
 constexpr u32 kIndexStride = 0x9E3779B1u;
 
-template <class U>
-GPUOPT_CONSTEXPR U stir(U x) {
-  x = (x ^ (x >> 16)) * 0x7FEB352Du;
-  return x ^ (x >> 15);
-}
-
 GPUOPT_CONSTEXPR u32 mix(u32 x) {
-  x = stir(x) * 0x846CA68Bu;
+  x = (x ^ (x >> 16)) * 0x7FEB352Du;
+  x = (x ^ (x >> 15)) * 0x846CA68Bu;
   return x ^ (x >> 16);
 }
 
-GPUOPT_CONSTEXPR u32 tensor_stream(u64 seed, u32 position, u32 shard) {
-  return mix(mix(mix(mix(u32(seed) + kIndexStride) + u32(seed >> 32)) + position) + shard);
+// Nothing here says which parameter this is, since replicas may list theirs in different orders.
+GPUOPT_CONSTEXPR u32 shard_seed(u64 seed, u32 shard) {
+  return mix(mix(mix(u32(seed) + kIndexStride) + u32(seed >> 32)) + shard);
 }
 
-GPUOPT_CONSTEXPR u32 step_key(u32 stream, u32 step) { return mix(stream + mix(step)); }
+GPUOPT_CONSTEXPR u32 step_key(u32 seed, u32 step) { return mix(seed + mix(step)); }
 
-// One hash serves all of an element's values: each takes the top bits of its own multiple.
-// `counter` is index * kIndexStride + key. Lane 0 is the weight and lane 1 + k is slot k.
+// One element's random word, from `counter` = index * kIndexStride + key. The gradient's bits tell
+// tensors apart, and runs whose counts have restarted. Multiplying by the swapped halves carries
+// every bit of the sum into the top of the word, in two instructions where a usual hash takes five.
 template <class U>
-GPUOPT_CONSTEXPR U noise(U counter, int lane) {
-  return stir(counter) * (lane == 0   ? 0x846CA68Bu
-                          : lane == 1 ? 0xC2B2AE35u
-                          : lane == 2 ? 0x27D4EB2Fu
-                                      : 0x165667B1u);
+GPUOPT_CONSTEXPR U draw(U counter, U gradient_bits) {
+  const U x = counter + gradient_bits;
+  return x * (x << 16 | x >> 16);
+}
+
+// One draw serves all of an element's values: each takes the top bits of its own multiple.
+// Value 0 is the weight and 1 + k is slot k.
+template <class U>
+GPUOPT_CONSTEXPR U noise(U drawn, int value) {
+  return drawn * (value == 0   ? 0xC2B2AE35u
+                  : value == 1 ? 1u
+                  : value == 2 ? 0x846CA68Bu
+                               : 0x27D4EB2Fu);
 }
 
 }  // namespace gpuopt

@@ -254,7 +254,7 @@ const char* Planner::add(const Tensor& t, i32 id) {
     row.width = t.grad.shape[1] * reals;
   }
   row.norm_weight = t.norm_weight;
-  row.stream = t.stream;
+  row.seed = t.seed;
   row.group = t.group;
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   row.count_dtype = t.count.dtype;

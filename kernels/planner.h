@@ -33,7 +33,7 @@ struct Tensor {
   bool has_master = false;
   bool sparse = false;  // Then `grad` is [entries, width], and `keys` is set.
   i32 group = 0;
-  u32 stream = 0;
+  u32 seed = 0;
   double norm_weight = 1;
   View weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots], count, keys;
 };

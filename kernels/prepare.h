@@ -105,7 +105,7 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
                 float(c.eps_inside),  float(c.eps_outside)};
   // A GPU's reciprocal takes a denormal divisor for zero.
   if (c.eps_outside > 0 && c.eps_outside < 0x1p-126) out.narrow.eps_outside = 0x1p-126f;
-  out.key = step_key(row.stream, u32(i64(step)));
+  out.key = step_key(row.seed, u32(i64(step)));
   out.flags = (c.l2 != 0 ? Prepared::kL2 : 0u) |
               (group.flags & Group::kNesterov ? Prepared::kNesterov : 0u) |
               (group.flags & Group::kInPlaceMaximum ? Prepared::kInPlaceMaximum : 0u);

@@ -129,7 +129,7 @@ struct Row {
   // elements in a row.
   i64 keys, entries, width;
   double norm_weight;  // This tensor's share of the squared norm: below 1 for a replica.
-  u32 stream;          // Tells this tensor's random bits from every other's.
+  u32 seed;            // From shard_seed.
   i32 group;
   u32 flags;
   Dtype count_dtype;

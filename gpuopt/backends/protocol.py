@@ -29,7 +29,7 @@ class Unplanned(NamedTuple):
 
     tensor: "Admitted"
     group: int
-    stream: int
+    seed: int
     norm_weight: float
 
 

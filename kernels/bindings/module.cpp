@@ -22,7 +22,7 @@ struct Binding {
   Rule rule{};
   Dtype weight{}, state{};
   i32 group = 0;
-  u32 stream = 0;
+  u32 seed = 0;
   double norm_weight = 1;
   nb::object master_key, slot_keys[kMaxSlots], scale_keys[kMaxScaledSlots];
   nb::object plain_keys[kMaxScaledSlots];  // Under these, a user replaces 8-bit state.
@@ -35,12 +35,12 @@ class ArrayPlanner {
 
   void forget() { bindings_.clear(); }
 
-  void bind(size_t position, int rule, int weight, int state, bool sparse, i32 group, u32 stream,
+  void bind(size_t position, int rule, int weight, int state, bool sparse, i32 group, u32 seed,
             double norm_weight, nb::object master_key, nb::tuple slot_keys, nb::tuple scale_keys,
             nb::tuple plain_keys) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
     Binding b{true,         sparse, Rule(rule), Dtype(weight),
-              Dtype(state), group,  stream,     norm_weight,
+              Dtype(state), group,  seed,       norm_weight,
               master_key,   {},     {},         {}};
     for (int k = 0; k < slot_count(b.rule); ++k) {
       b.slot_keys[k] = slot_keys[k];
@@ -144,7 +144,7 @@ class ArrayPlanner {
     Tensor& t = tensor_;
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
     t.rule = b.rule, t.state = b.state, t.sparse = b.sparse, t.group = b.group;
-    t.stream = b.stream, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
+    t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
     if (!reader_.is_literal(param, t.weight) || !read_grad(b, param, grad)) return false;
     if (!read_state(entry, step_key_, t.count)) return false;
     if (t.has_master && !read_state(entry, b.master_key, t.master)) return false;
@@ -246,7 +246,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<nb::callable, nb::callable>())
       .def("forget", &ArrayPlanner::forget)
       .def("bind", &ArrayPlanner::bind, nb::arg("position"), nb::arg("rule"), nb::arg("weight"),
-           nb::arg("state"), nb::arg("sparse"), nb::arg("group"), nb::arg("stream"),
+           nb::arg("state"), nb::arg("sparse"), nb::arg("group"), nb::arg("seed"),
            nb::arg("norm_weight"), nb::arg("master_key").none(), nb::arg("slot_keys"),
            nb::arg("scale_keys"), nb::arg("plain_keys"))
       .def("read", &ArrayPlanner::read)

@@ -108,7 +108,6 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
     for (int k = 0; k < leaf[2]; ++k) t.scales[k] = next().untyped_data();
     if (leaf[3]) t.master = next().untyped_data();
     t.step = {counts + leaf[0], GPUOPT_INT32};
-    t.position_offset = uint32_t(leaf[0] - i);
     tensors.push_back(t);
   }
   return error_of(kStep(&rule, 1, tensors.data(), tensors.size(), &options));

@@ -111,7 +111,7 @@ const char* add_tensor(const gpuopt_tensor& t, Rule rule, u64 seed, size_t index
   tensor.rule = rule;
   tensor.state = dtype_of(t.state_dtype);
   tensor.group = i32(t.rule);
-  tensor.stream = tensor_stream(seed, u32(index) + t.position_offset, 0);
+  tensor.seed = shard_seed(seed, 0);
   tensor.weight = flat(t.weights, dtype_of(t.weight_dtype), shape);
   tensor.grad = flat(t.grad, dtype_of(t.grad_dtype), shape);
   tensor.count = flat(t.step.address, dtype_of(t.step.dtype), nullptr, 0);

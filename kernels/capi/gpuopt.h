@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define GPUOPT_VERSION "0.1.0"
+#define GPUOPT_VERSION "0.2.0"
 #define GPUOPT_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -84,8 +84,6 @@ typedef struct {
   void* master;       /* Optional: `size` uint16 for bf16 weights, float32 for fp16 ones. */
   gpuopt_number step; /* The tensor's own count. */
   uint32_t rule;      /* Index among the rules. */
-  /* Added to the tensor's index to seed its rounding, for a model spread over several calls. */
-  uint32_t position_offset;
 } gpuopt_tensor;
 
 /* All zero, or a null pointer on the CPU, gives a plain step. */

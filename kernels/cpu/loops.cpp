@@ -39,9 +39,9 @@ class Slot {
                      : load_pair(at_ + p * kPairElements * bytes_, dtype_);
   }
 
-  GPUOPT_INLINE void set(int p, Pair<Floats> x, Pair<Words> counters) {
-    if (in_codes_) return codes_.set(p, x, counters, 1 + K);
-    if (kExists) store_pair(at_ + p * kPairElements * bytes_, dtype_, x, counters, 1 + K);
+  GPUOPT_INLINE void set(int p, Pair<Floats> x, Pair<Words> draws) {
+    if (in_codes_) return codes_.set(p, x, draws, 1 + K);
+    if (kExists) store_pair(at_ + p * kPairElements * bytes_, dtype_, x, draws, 1 + K);
   }
 
   GPUOPT_INLINE void finish() const {
@@ -81,14 +81,15 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
              odd[kMaxSlots] = {s0.odd, s1.odd, s2.odd};
       w = {apply_rule<R>(w.even, g.even, even, c, flags),
            apply_rule<R>(w.odd, g.odd, odd, c, flags)};
-      const Pair<Words> counters{counter, counter + kIndexStride};
-      slot0.set(p, {even[0], odd[0]}, counters);
-      slot1.set(p, {even[1], odd[1]}, counters);
-      slot2.set(p, {even[2], odd[2]}, counters);
+      const Pair<Words> draws{draw(counter, lanes::bits(g.even)),
+                              draw(counter + kIndexStride, lanes::bits(g.odd))};
+      slot0.set(p, {even[0], odd[0]}, draws);
+      slot1.set(p, {even[1], odd[1]}, draws);
+      slot2.set(p, {even[2], odd[2]}, draws);
       if (v.master) {
         store_master(weight, master, v.weight, w);
       } else {
-        store_pair(weight, v.weight, w, counters, 0);
+        store_pair(weight, v.weight, w, draws, 0);
       }
     }
     slot0.finish(), slot1.finish(), slot2.finish();

@@ -62,9 +62,8 @@ GPUOPT_INLINE Pair<Floats> load_pair(const char* at, Dtype dtype) {
                lanes::from_half(lanes::load<Shorts>(at + sizeof(Shorts))));
 }
 
-GPUOPT_INLINE void store_pair(char* at, Dtype dtype, Pair<Floats> x, Pair<Words> counters,
-                              int lane) {
-  const Words even = noise(counters.even, lane), odd = noise(counters.odd, lane);
+GPUOPT_INLINE void store_pair(char* at, Dtype dtype, Pair<Floats> x, Pair<Words> draws, int value) {
+  const Words even = noise(draws.even, value), odd = noise(draws.odd, value);
   if (dtype == Dtype::kBfloat16) {
     store_high_halves(at, round_bf16(x.even, even), round_bf16(x.odd, odd));
   } else if (dtype == Dtype::kFloat32) {
@@ -107,9 +106,9 @@ class CodeBlock {
     return {lanes::from_half(halves[0]) * factor, lanes::from_half(halves[1]) * factor};
   }
 
-  GPUOPT_INLINE void set(int p, Pair<Floats> x, Pair<Words> counters, int lane) {
+  GPUOPT_INLINE void set(int p, Pair<Floats> x, Pair<Words> draws, int value) {
     values_[2 * p] = x.even, values_[2 * p + 1] = x.odd;
-    noise_[2 * p] = noise(counters.even, lane), noise_[2 * p + 1] = noise(counters.odd, lane);
+    noise_[2 * p] = noise(draws.even, value), noise_[2 * p + 1] = noise(draws.odd, value);
   }
 
   GPUOPT_INLINE void store(char* codes, u8& scale) const {

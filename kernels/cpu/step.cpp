@@ -116,11 +116,13 @@ void visit_sparse(const Isa& isa, const Row& row, const Variant& v, i64 begin, i
   const bool every_row = visits_every_row(v.rule);
   const Dtype sum_dtype = v.grad == Dtype::kFloat64 ? v.grad : Dtype::kFloat32;
   const int bytes = bytes_of(v.grad);
+  // A sum turns -0 into 0, and the rounding noise depends on the gradient's bits.
+  const bool rounds = bytes_of(v.weight) < 4 || bytes_of(v.state) < 4;
   alignas(64) char sums[kSparseTile * 8];
   for (i64 chunk = begin; chunk < end; ++chunk) {
     const SparseRun run = sparse_run(row, keys, chunk, every_row);
     if (run.row < 0) continue;
-    if (run.end - run.begin == 1) {
+    if (run.end - run.begin == 1 && !rounds) {
       const char* grad = element(row.grad, entry_of(keys[run.begin]) * row.width, bytes);
       visit(run.row * row.width, row.width, grad, v.grad);
       continue;

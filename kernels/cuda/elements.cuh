@@ -104,7 +104,7 @@ class Elements {
   // The whole warp must call this. A thread that is not `live` has loaded nothing and holds zeros.
   GPUOPT_INLINE void update(const Cursor<V>& at, int i, const Real (&g)[N], bool live) {
     Real state[kMaxSlots][N];
-    u32 counters[N];
+    u32 draws[N] = {};
     PackOf<V::kWeight, N> weight;
     Pack<V::kMasterBytes, N> master;
     GPUOPT_UNROLL
@@ -112,9 +112,10 @@ class Elements {
       Real s[kMaxSlots] = {slot<0>(j), slot<1>(j), slot<2>(j)};
       const Real w = apply_rule<V::kRule>(full_weight(j), g[j], s, at.coefficients, at.flags);
       state[0][j] = s[0], state[1][j] = s[1], state[2][j] = s[2];
-      counters[j] = at.counter + u32(i + j) * kIndexStride;
+      if constexpr (V::kWeight != Dtype::kFloat64)
+        draws[j] = draw(at.counter + u32(i + j) * kIndexStride, lanes::bits(g[j]));
       if constexpr (V::kMasterBytes == 0) {
-        encode<V::kWeight, N>(weight, j, w, noise(counters[j], 0));
+        encode<V::kWeight, N>(weight, j, w, noise(draws[j], 0));
       } else {
         master.set(j, lanes::bits(w));
         weight.set(j, V::kMasterBytes == 2 ? round_bf16_ties_away(w) >> 16 : lanes::to_half(w));
@@ -124,9 +125,9 @@ class Elements {
       weight.store(at.weight + i * bytes_of(V::kWeight));
       master.store(at.master + i * V::kMasterBytes);
     }
-    store_slot<0>(at, i, state[0], counters, live);
-    store_slot<1>(at, i, state[1], counters, live);
-    store_slot<2>(at, i, state[2], counters, live);
+    store_slot<0>(at, i, state[0], draws, live);
+    store_slot<1>(at, i, state[1], draws, live);
+    store_slot<2>(at, i, state[2], draws, live);
   }
 
  private:
@@ -155,12 +156,12 @@ class Elements {
 
   template <int K>
   GPUOPT_INLINE void store_slot(const Cursor<V>& at, int i, const Real (&x)[N],
-                                const u32 (&counters)[N], [[maybe_unused]] bool live) const {
+                                const u32 (&draws)[N], [[maybe_unused]] bool live) const {
     if constexpr (K < V::kSlots) {
       PackOf<V::kState, N> pack;
       u32 random[N];
       GPUOPT_UNROLL
-      for (int j = 0; j < N; ++j) random[j] = noise(counters[j], 1 + K);
+      for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + K);
       if constexpr (kScaled) {
         u32 codes[N];
         const u32 scale = encode_8bit<slot_is_signed(V::kRule, K)>(x, random, codes,

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from gpuopt import arrays, encodings, formats
 from gpuopt.backends.numpy import rules
 from gpuopt.backends.protocol import Unplanned
+from gpuopt.encodings import Words
 from gpuopt.rules import Kernel, Rule, Slot
 
 Indices = NDArray[np.int64]
@@ -24,7 +25,7 @@ def _as_reals(flat: NDArray[Any]) -> NDArray[Any]:
 class FlatTensor:
     def __init__(self, work: Unplanned) -> None:
         tensor, param = work.tensor, work.tensor.param
-        self.group, self.norm_weight, self._stream = work.group, work.norm_weight, work.stream
+        self.group, self.norm_weight, self._seed = work.group, work.norm_weight, work.seed
         self._format, self._slots = param.format, param.rule.slots
 
         def flat(array: arrays.Array) -> NDArray[Any]:
@@ -68,25 +69,22 @@ class FlatTensor:
 
     def update(self, rule: Rule, grad_factor: float) -> None:
         self._stored["step"] += 1
-        self._step = int(self._stored["step"][0])
+        step = int(self._stored["step"][0])
         for indices, g in self._pieces():
             state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}
             w, sparse = self._load_weight(indices), self._rows is not None
-            self._store_weight(
-                indices, rules.apply(rule, w, g * grad_factor, state, self._step, sparse)
-            )
-            for lane, slot in enumerate(self._slots, start=1):
-                self._store_slot(slot, indices, state[slot.key], lane)
-
-    def _noise(self, indices: Indices, lane: int) -> encodings.Words:
-        return encodings.noise(self._stream, self._step, indices, lane)
+            w = rules.apply(rule, w, g * grad_factor, state, step, sparse)
+            drawn = encodings.draw(self._seed, step, indices, g)
+            self._store_weight(indices, w, encodings.noise(drawn, 0))
+            for k, slot in enumerate(self._slots):
+                self._store_slot(slot, indices, state[slot.key], encodings.noise(drawn, 1 + k))
 
     def _store_rounded(
-        self, into: NDArray[Any], indices: Indices, x: NDArray[Any], lane: int
+        self, into: NDArray[Any], indices: Indices, x: NDArray[Any], noise: Words
     ) -> None:
         if into.dtype.itemsize == 2:
             rounded = encodings.round_fp16 if into.dtype == np.float16 else encodings.round_bf16
-            x = rounded(x, self._noise(indices, lane))
+            x = rounded(x, noise)
         into[indices] = x
 
     def _load_weight(self, indices: Indices) -> NDArray[Any]:
@@ -97,7 +95,7 @@ class FlatTensor:
             return encodings.choose_master(weight, self._stored[key][indices])
         return weight.astype(self._math)
 
-    def _store_weight(self, indices: Indices, w: NDArray[Any]) -> None:
+    def _store_weight(self, indices: Indices, w: NDArray[Any], noise: Words) -> None:
         key = self._format.master_key
         if key == formats.LOW_BITS_KEY:
             low_bits = self._stored[key].view(np.uint16)
@@ -105,7 +103,7 @@ class FlatTensor:
         elif key == formats.MASTER_COPY_KEY:
             self._weight[indices] = self._stored[key][indices] = w
         else:
-            self._store_rounded(self._weight, indices, w, lane=0)
+            self._store_rounded(self._weight, indices, w, noise)
 
     def _8bit(self, slot: Slot, indices: Indices) -> tuple[NDArray[Any], NDArray[Any], Indices]:
         blocks = indices[:: formats.SCALE_BLOCK] // formats.SCALE_BLOCK
@@ -117,11 +115,9 @@ class FlatTensor:
         codes, scales, blocks = self._8bit(slot, indices)
         return encodings.decode_8bit(codes[indices], scales[blocks], slot.signed)
 
-    def _store_slot(self, slot: Slot, indices: Indices, x: NDArray[Any], lane: int) -> None:
+    def _store_slot(self, slot: Slot, indices: Indices, x: NDArray[Any], noise: Words) -> None:
         if self._format.state != formats.EIGHT_BIT:
-            self._store_rounded(self._stored[slot.key], indices, x, lane)
+            self._store_rounded(self._stored[slot.key], indices, x, noise)
             return
         codes, scales, blocks = self._8bit(slot, indices)
-        codes[indices], scales[blocks] = encodings.encode_8bit(
-            x, slot.signed, self._noise(indices, lane)
-        )
+        codes[indices], scales[blocks] = encodings.encode_8bit(x, slot.signed, noise)

@@ -20,27 +20,28 @@ def from_bits(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def stir(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    return x ^ (x >> 15)
-
-
-@triton.jit
 def mix(x: tl.tensor) -> tl.tensor:
-    x = stir(x) * 0x846CA68B
+    x = (x ^ (x >> 16)) * 0x7FEB352D
+    x = (x ^ (x >> 15)) * 0x846CA68B
     return x ^ (x >> 16)
 
 
 @triton.jit
-def noise(stirred: tl.tensor, LANE: tl.constexpr) -> tl.tensor:
-    if LANE == 0:
-        return stirred * 0x846CA68B
-    elif LANE == 1:
-        return stirred * 0xC2B2AE35
-    elif LANE == 2:
-        return stirred * 0x27D4EB2F
+def draw(counter: tl.tensor, gradient: tl.tensor) -> tl.tensor:
+    x = counter + bits(gradient.to(tl.float32))
+    return x * (x << 16 | x >> 16)
+
+
+@triton.jit
+def noise(drawn: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
+    if VALUE == 0:
+        return drawn * 0xC2B2AE35
+    elif VALUE == 1:
+        return drawn
+    elif VALUE == 2:
+        return drawn * 0x846CA68B
     else:
-        return stirred * 0x165667B1
+        return drawn * 0x27D4EB2F
 
 
 @triton.jit

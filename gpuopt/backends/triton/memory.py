@@ -11,7 +11,7 @@ PREPARED_BYTES = tl.constexpr(table.PREPARED_BYTES)
 # Byte offsets in Row.
 WEIGHT, GRAD, MASTER, SLOTS, SCALES = map(tl.constexpr, (0, 8, 16, 24, 48))
 COUNT, SIZE, KEYS, ENTRIES, WIDTH, NORM_WEIGHT = map(tl.constexpr, (64, 72, 80, 88, 96, 104))
-STREAM, GROUP, ROW_FLAGS, COUNT_DTYPE = map(tl.constexpr, (112, 116, 120, 124))
+SEED, GROUP, ROW_FLAGS, COUNT_DTYPE = map(tl.constexpr, (112, 116, 120, 124))
 WRITTEN_ALIGNED, GRAD_ALIGNED, SPARSE = map(tl.constexpr, (1, 2, 4))
 
 # In Settings and Group.

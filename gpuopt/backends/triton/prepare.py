@@ -101,11 +101,11 @@ def prepare(
     write(out + memory.WIDE + 8 * 9, tl.float64, eps, live)
     # A GPU's reciprocal takes a denormal divisor for zero.
     write(out + 4 * 9, tl.float32, tl.where((eps > 0) & (eps < 2.0**-126), 2.0**-126, eps), live)
-    stream = read(row + memory.STREAM, tl.uint32)
+    seed = read(row + memory.SEED, tl.uint32)
     write(
         out + memory.KEY,
         tl.uint32,
-        formats.mix(stream + formats.mix(step.to(tl.int64).to(tl.uint32))),
+        formats.mix(seed + formats.mix(step.to(tl.int64).to(tl.uint32))),
         live,
     )
     flags = tl.where(l2 != 0, memory.L2, 0) | skip

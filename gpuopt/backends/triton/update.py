@@ -134,12 +134,12 @@ def _store_slot(
     first: tl.tensor,
     count: tl.tensor,
     x: tl.tensor,
-    stirred: tl.tensor,
+    drawn: tl.tensor,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
     if V.slots > K:
-        random = formats.noise(stirred, 1 + K)
+        random = formats.noise(drawn, 1 + K)
         if V.state == tl.uint8:
             codes, block_scales = formats.encode_8bit(x, random, V.signed_slots >> K & 1)
             _store(slot, first, count, codes, tl.uint8, T)
@@ -171,16 +171,16 @@ def _update_tile(
     w, s0, s1, s2 = rules.apply_rule(w, g, s0, s1, s2, c, V)
 
     counters = tl.arange(0, T.size).to(tl.uint32) * formats.INDEX_STRIDE
-    stirred = formats.stir(counters + (first.to(tl.uint32) * formats.INDEX_STRIDE + c.key))
+    drawn = formats.draw(counters + (first.to(tl.uint32) * formats.INDEX_STRIDE + c.key), g)
     if V.has_master:
         rounded, master = formats.split_master(w, V.weight)
         _store(at.master, first, count, master, V.master, T)
     else:
-        rounded = formats.encode(w, V.weight, formats.noise(stirred, 0))
+        rounded = formats.encode(w, V.weight, formats.noise(drawn, 0))
     _store(at.weight, first, count, rounded, V.weight, T)
-    _store_slot(0, at.slot0, at.scales0, first, count, s0, stirred, V, T)
-    _store_slot(1, at.slot1, at.scales1, first, count, s1, stirred, V, T)
-    _store_slot(2, at.slot2, at.scales1, first, count, s2, stirred, V, T)
+    _store_slot(0, at.slot0, at.scales0, first, count, s0, drawn, V, T)
+    _store_slot(1, at.slot1, at.scales1, first, count, s1, drawn, V, T)
+    _store_slot(2, at.slot2, at.scales1, first, count, s2, drawn, V, T)
 
 
 @triton.jit
