@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypedDict
@@ -39,6 +40,8 @@ class Options:
             ):
                 raise ValueError(f"max_grad_norm must be a positive number or None, not {limit!r}")
             object.__setattr__(self, "max_grad_norm", float(limit))
+        if self.master_weights is None:
+            object.__setattr__(self, "master_weights", False)
         if self.master_weights not in (False, True):
             raise TypeError(f"master_weights must be True or False, not {self.master_weights!r}")
         seed: object = self.seed
@@ -52,6 +55,17 @@ class Options:
         if self.backend != "auto":
             return self.backend
         return _check_backend("GPUOPT_BACKEND", os.environ.get("GPUOPT_BACKEND") or "auto")
+
+
+def options_from(caller: str, keywords: Mapping[str, Any]) -> Options:
+    """The options among a call's `**keywords`. An error names `caller`, as Python's own would."""
+    known = Keywords.__annotations__
+    if unknown := [key for key in keywords if key not in known]:
+        raise TypeError(
+            f"{caller}() got an unexpected keyword argument {unknown[0]!r} "
+            f"(gpuopt's keywords are {', '.join(known)})"
+        )
+    return Options(**keywords)
 
 
 def _check_backend(source: str, name: str) -> str:

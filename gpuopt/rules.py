@@ -72,7 +72,7 @@ class Slot(NamedTuple):
 
 
 _SQUARE_AVG = Slot("square_avg", signed=False)
-_MOMENTUM = Slot("momentum_buffer", signed=True)
+MOMENTUM = Slot("momentum_buffer", signed=True)
 
 
 def _is_set(value: Number) -> bool:
@@ -121,7 +121,9 @@ class Rule:
             check_number(name, value)
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type is bool and value not in (False, True):
+            if value is None and (field.type is bool or field.name == "amsgrad"):
+                object.__setattr__(self, field.name, False)  # An empty entry of a YAML file.
+            elif field.type is bool and value not in (False, True):
                 raise TypeError(f"{field.name} must be True or False, not {value!r}")
 
 
@@ -152,7 +154,7 @@ class SGD(Rule):
     def slots(self) -> tuple[Slot, ...]:
         if self.kernel is Kernel.SGD:
             return ()
-        return (Slot("velocity", signed=True) if self.lr_in_momentum else _MOMENTUM,)
+        return (Slot("velocity", signed=True) if self.lr_in_momentum else MOMENTUM,)
 
     @property
     def numbers(self) -> dict[str, Number]:
@@ -237,7 +239,7 @@ class RMSprop(Rule):
     @property
     def slots(self) -> tuple[Slot, ...]:
         mean = (Slot("grad_avg", signed=True),) if self.centered else ()
-        return _SQUARE_AVG, *mean, *((_MOMENTUM,) if _is_set(self.momentum) else ())
+        return _SQUARE_AVG, *mean, *((MOMENTUM,) if _is_set(self.momentum) else ())
 
     @property
     def numbers(self) -> dict[str, Number]:
@@ -261,7 +263,7 @@ class Adam(Rule):
         if not hasattr(self.betas, "__len__") or len(self.betas) != 2:
             raise ValueError(f"betas must be a pair, not {self.betas!r}")
         object.__setattr__(self, "betas", tuple(self.betas))
-        if self.amsgrad not in (False, True, "inplace"):
+        if self.amsgrad not in (None, False, True, "inplace"):
             raise ValueError(f"amsgrad must be False, True or 'inplace', not {self.amsgrad!r}")
         super().__post_init__()
 

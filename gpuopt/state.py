@@ -1,6 +1,7 @@
 """One parameter's state: creating it, converting it between formats and reading it out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from copy import deepcopy
 from numbers import Real
 from typing import Any, TypeAlias
@@ -19,6 +20,8 @@ Entry: TypeAlias = dict[str, Any]
 
 # float32, which torch uses, stops counting at 2**24.
 COUNT_DTYPE = "float64"
+# Momentum may be switched on or off at any step, so an entry may lack these or keep them unused.
+_MOMENTUM_KEYS = ("momentum_buffer", "velocity")
 
 
 def has_slot(entry: Mapping[str, Any], slot: Slot) -> bool:
@@ -59,23 +62,29 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
     return entry
 
 
-def load_entry(param: Parameter, saved: Mapping[str, Any]) -> Entry:
-    """A checkpoint's entry as copies in the parameter's format."""
+def load_entry(
+    param: Parameter, saved: Mapping[str, Any], copy_foreign: Callable[[Any], Any] = deepcopy
+) -> Entry:
+    """A checkpoint's entry as copies in the parameter's format.
+
+    `copy_foreign` copies what others, such as a wrapper, keep in the entry.
+    """
     if not isinstance(saved, Mapping):
         raise TypeError(f"the saved state of {param.name} is a {type(saved).__name__}, not a dict")
-    for slot in param.rule.slots:
-        # Momentum may have been switched on just before the checkpoint.
-        if (
-            "step" in saved
-            and not has_slot(saved, slot)
-            and slot.key not in ("momentum_buffer", "velocity")
-        ):
-            raise ValueError(
-                f"the saved state of {param.name} has no {slot.key!r}, only {list(saved)}"
-            )
+    missing = [slot.key for slot in param.rule.slots if not has_slot(saved, slot)]
+    if "step" in saved and (needed := [key for key in missing if key not in _MOMENTUM_KEYS]):
+        raise ValueError(
+            f"the saved state of {param.name} has no {needed[0]!r}, only {list(saved)}"
+        )
+    if missing and isinstance(param.rule, SGD):
+        # Momentum has yet to start, and only the step that starts it may create its buffer.
+        param = shallow_copy(param)
+        param.rule = SGD()
     entry = fit_entry(param, saved, copy=True)
-    kept = {"step", *(buffer.key for buffer, _ in param.buffers())}
-    return {key: value if key in kept else deepcopy(value) for key, value in entry.items()}
+    fitted = {"step", *(buffer.key for buffer, _ in param.buffers())}
+    for key in entry.keys() - fitted:
+        entry[key] = deepcopy(entry[key]) if key in _MOMENTUM_KEYS else copy_foreign(entry[key])
+    return entry
 
 
 def replace_entry(entry: Entry, contents: Entry) -> None:
@@ -100,6 +109,9 @@ def checked_part(
             value = value.to_dense()
         local = param.local_part(value)
         view = arrays.library_of(local).view(local)
+        if as_bytes and view.dtype in ("float64", *formats.FLOAT32_MATH):
+            local = param.copy_of(_bytes_after_a_cast(arrays.to_numpy(local)), "uint8")
+            view = param.library.view(local)
         is_complex = param.view.dtype in formats.COMPLEX
         floats = formats.COMPLEX if is_complex else ("float64", *formats.FLOAT32_MATH)
         if view.dtype not in (("uint8",) if as_bytes else floats):
@@ -107,6 +119,15 @@ def checked_part(
                 f"has dtype {view.dtype}, not {'uint8' if as_bytes else ' or '.join(floats)}"
             )
     return local, view
+
+
+def _bytes_after_a_cast(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """torch's loader casts all state to the parameter's dtype, which holds any byte exactly."""
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.uint8)
+    if not np.array_equal(whole, values):
+        raise ValueError("has values that are not whole numbers from 0 to 255")
+    return whole
 
 
 def _fit_count(param: Parameter, old: Mapping[str, Any], copy: bool) -> Array:

@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 
+from gpuopt import rules
 from tests.support.cases import TORCH_RULES, each_format, each_rule
 from tests.support.runs import (
     assert_close,
@@ -18,6 +19,8 @@ from tests.support.runs import (
     yardstick,
 )
 from tests.support.targets import CPU, NUMPY
+
+VARIANT_FLAGS = ("amsgrad", "centered", "nesterov", "decoupled_weight_decay")
 
 
 def model(target, dtype=torch.float32):
@@ -49,6 +52,22 @@ def test_a_run_resumes_to_the_bit(target, dtype, options):
     assert snapshot(run(second, 2, first=2)) == snapshot(run(first, 2, first=2))
 
 
+def test_the_shared_cases_reach_every_kernel():
+    kernels = {getattr(rules, name)(**arguments).kernel for name, arguments in TORCH_RULES}
+    assert kernels == set(rules.Kernel)
+
+
+@each_rule()
+@pytest.mark.parametrize("steps", [1, 2])
+def test_every_rule_resumes_to_the_bit(name, arguments, steps):
+    for dtype in (torch.float32, torch.bfloat16):
+        first = run(CPU.optimizer(name, model(CPU, dtype), **arguments), steps)
+        second = CPU.optimizer(name, clones(CPU, first), **arguments)
+        second.load_state_dict(through_a_file(first.state_dict()))
+        assert snapshot(second) == snapshot(first)
+        assert snapshot(run(second, 1, first=2)) == snapshot(run(first, 1, first=2))
+
+
 @each_format()
 def test_a_checkpoint_moves_between_backends_as_copies(target, dtype, options):
     source = run(NUMPY.optimizer("Adam", model(NUMPY, dtype), **options), 2)
@@ -61,11 +80,12 @@ def test_a_checkpoint_moves_between_backends_as_copies(target, dtype, options):
     assert snapshot(source) == before
 
 
-@each_rule(TORCH_RULES[2::2])
+@each_rule(TORCH_RULES)
 def test_checkpoints_move_both_ways_with_torch(target, name, arguments):
     whole = run(yardstick(name, model(target), **arguments), 6)
     first = run(getattr(torch.optim, name)(model(target), **arguments), 2)
-    flags = {k: v for k, v in arguments.items() if k in ("amsgrad", "centered")}
+    flags = {k: v for k, v in arguments.items() if k in VARIANT_FLAGS}
+    flags |= {"momentum": 0.1} if flags.get("nesterov") else {}
     ours = target.optimizer(name, clones(target, first), max_grad_norm=1e9, **flags)
     ours.load_state_dict(through_a_file(first.state_dict()))
     run(ours, 2, first=2)

@@ -59,7 +59,7 @@ def test_momentum_that_starts_late_or_pauses_follows_torch(target):
     assert_params_close(*optimizers)
 
 
-@each_rule(TORCH_RULES[1::3])
+@each_rule(TORCH_RULES)
 @pytest.mark.parametrize("limit", [0.5, float("inf")])
 def test_clip_equals_clip_grad_norm_then_a_step(target, name, arguments, limit):
     params = [target.param(randn(2100)), target.param(randn(9), torch.float64)]

@@ -61,9 +61,17 @@ def test_bad_options_are_named(name, arguments, message):
         getattr(gpuopt.optim, name)([CPU.param([1.0])], **arguments)
 
 
-def test_whole_optimizer_keywords_are_refused_in_a_group():
+@pytest.mark.parametrize("second", [{}, {"max_grad_norm": 2.0}])
+def test_whole_optimizer_keywords_are_refused_in_one_group(second):
+    groups = [{"params": [CPU.param([1.0])], **keys} for keys in ({"max_grad_norm": 1.0}, second)]
     with pytest.raises(ValueError, match="max_grad_norm can only be set for the whole"):
-        gpuopt.optim.Adam([{"params": [CPU.param([1.0])], "max_grad_norm": 1.0}])
+        gpuopt.optim.Adam(groups)
+
+
+@pytest.mark.parametrize("name", sorted({*gpuopt.optim.__all__} - {"FusedOptimizer"}))
+def test_an_unknown_keyword_is_blamed_on_the_class_that_was_called(name):
+    with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword argument 'clip'"):
+        getattr(gpuopt.optim, name)([CPU.param([1.0])], clip=1.0)
 
 
 def test_the_environment_replaces_auto_only(monkeypatch):
@@ -242,9 +250,3 @@ def test_an_array_made_read_only_later_is_refused(backend):
 def test_another_rules_variant_is_refused_in_a_group():
     with pytest.raises(ValueError, match="SGD has no option eps_inside_sqrt"):
         gpuopt.optim.SGD([{"params": [CPU.param([1.0])], "eps_inside_sqrt": True}])
-
-
-def test_nadams_checkpoint_is_refused():
-    params = [CPU.param([1.0])]
-    with pytest.raises(ValueError, match="is of NAdam"):
-        gpuopt.optim.Adam(params).load_state_dict(torch.optim.NAdam(params).state_dict())

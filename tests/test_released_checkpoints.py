@@ -64,15 +64,16 @@ def test_a_pickled_optimizer_opens(name):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("folder", ["format-1-dcp"])
+@pytest.mark.parametrize("folder", ["format-1-dcp", "format-1-dcp-flattened"])
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_distributed_checkpoint_opens(name, folder):
     expected = EXPECTED[name]
     model = torch.nn.Linear(32, 2)
     model.weight, model.bias = map(CPU.param, expected["weights"])
-    optimizer = CPU.optimizer(
-        expected["optimizer"], model.parameters(), max_grad_norm=2.0, **expected["options"]
-    )
+    keywords = {"max_grad_norm": 2.0, **expected["options"]}
+    if expected["seed"] and not keywords.keys() & {"state_dtype", "master_weights"}:
+        keywords["seed"] = 1  # With 0, these ask for no seed, so that torch's files load.
+    optimizer = CPU.optimizer(expected["optimizer"], model.parameters(), **keywords)
     layout = StateDictOptions(flatten_optimizer_state_dict=folder.endswith("flattened"))
     loaded = {name: get_optimizer_state_dict(model, optimizer, options=layout)}
     dcp.load(loaded, checkpoint_id=DATA / folder)

@@ -14,11 +14,13 @@ from tests.support.runs import (
 )
 from tests.support.targets import CPU
 
+DAMPED_MOMENTUM = "SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "maximize": True}
+ADAGRAD = "Adagrad", {"lr": 0.1, "lr_decay": 0.1, "initial_accumulator_value": 0.2}
 SPARSE_RULES = [
     ("SGD", {"lr": 0.1}),
-    ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "maximize": True}),
+    DAMPED_MOMENTUM,
     ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
-    ("Adagrad", {"lr": 0.1, "lr_decay": 0.1, "initial_accumulator_value": 0.2}),
+    ADAGRAD,
     ("SparseAdam", {"lr": 0.1, "eps": 0.01}),
 ]
 LOOKUPS = [[3, 0, 3, 8, 3], [], [8, 1, 1]]
@@ -54,7 +56,7 @@ def test_torchs_results_with_repeated_rows_beside_a_dense_parameter(target, name
 
 
 @each_format()
-@each_rule([SPARSE_RULES[1], SPARSE_RULES[3]])
+@each_rule([DAMPED_MOMENTUM, ADAGRAD])
 def test_sparse_equals_dense_to_the_bit_in_every_format(target, dtype, options, name, arguments):
     def train(densify):
         p = target.param(randn(9, 64), dtype)
@@ -85,17 +87,18 @@ def test_other_sparse_forms_and_a_change_to_dense(target, dtype):
     assert_params_close(ours, theirs)
 
 
-@each_rule([SPARSE_RULES[1], SPARSE_RULES[4]])
+@each_rule(SPARSE_RULES)
 def test_checkpoints_move_both_ways_with_torch(name, arguments):
     def train(optimizer, steps):
         for step in steps:
             look_up(params_of(optimizer)[0], [step, 4, 4], step)
             optimizer.step()
+            optimizer.zero_grad()
         return optimizer
 
     whole = train(yardstick(name, [randn(9, 3)], **arguments), range(3))
     first = train(yardstick(name, [randn(9, 3)], **arguments), [0])
-    ours = CPU.optimizer(name, params_of(first))
+    ours = CPU.optimizer(name, params_of(first), **arguments)
     ours.load_state_dict(first.state_dict())
     first.load_state_dict(train(ours, [1]).export_state_dict())
     assert_params_close(train(first, [2]), whole)

@@ -33,11 +33,9 @@ def test_signatures_and_defaults_are_torchs(name):
     ]
     rule = vars(getattr(gpuopt.rules, name)())
     assert all(rule[key] == p.default for key, p in theirs.items() if key in rule)
-    saved = [
-        getattr(module, name)([CPU.param([1.0])]).state_dict()["param_groups"]
-        for module in (gpuopt.optim, torch.optim)
-    ]
-    assert saved[0] == saved[1]
+    ours, theirs = (getattr(m, name)([CPU.param([1.0])]) for m in (gpuopt.optim, torch.optim))
+    assert ours.defaults == theirs.defaults
+    assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
 
 
 def test_torchs_own_inputs_and_error_inputs():

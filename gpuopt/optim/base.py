@@ -1,5 +1,6 @@
 """Everything that the classes of gpuopt.optim share."""
 
+import copy
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -8,50 +9,71 @@ from typing import Any, ClassVar, Unpack, overload
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from gpuopt import extension, formats, master, rules
+from gpuopt import extension, master, rules
 from gpuopt.dispatch import Dispatcher
 from gpuopt.optim import checkpoints, groups
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
-from gpuopt.options import Keywords, Options
+from gpuopt.options import Keywords, Options, options_from
 from gpuopt.planning import Request
 from gpuopt.rules import Rule
-from gpuopt.state import load_entry
+from gpuopt.state import Entry
 from gpuopt.verify import check_variant
 
 
 class FusedOptimizer(torch.optim.Optimizer):
-    """A subclass names its `rule_type` and passes on its hyperparameters."""
+    """A subclass names its `rule_type` and passes on its hyperparameters.
+
+    It also inherits from its torch.optim namesake, for `isinstance` alone: the calls below go
+    straight to `Optimizer`, past the namesake's own code.
+    """
 
     rule_type: ClassVar[type[Rule]]
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Keywords]
     ) -> None:
-        chosen = Options(**options)
+        given: Any = params
+        carried = {}
+        if isinstance(given, Iterable) and not isinstance(given, torch.Tensor):
+            given = list(given)
+            carried = groups.keywords_in(given)
+        chosen = options_from(type(self).__name__, {**carried, **options})
         check_clip_group(chosen.clip_group)
-        defaults |= {key: getattr(chosen, key) for key in groups.FORMAT_KEYS}
         fields = groups.field_names(self.rule_type)
         rule = self.rule_type(**{key: defaults[key] for key in fields if key in defaults})
+        defaults = groups.defaults_of(self.rule_type, defaults, chosen)
         groups.check_hints(defaults, is_adam="fused" in defaults and isinstance(rule, rules.Adam))
         groups.check_new_group(self.rule_type, defaults)
         self._start_afresh(chosen)
-        super().__init__(params, defaults)
+        torch.optim.Optimizer.__init__(self, given, defaults)
 
     def _start_afresh(self, options: Options) -> None:
         self._dispatcher = Dispatcher(check_variant)
         self._groups = groups.GroupReader(self.rule_type, options)
         self._shared_norms = SharedNormCache()
         self._handover = Handover()
+        self._sparse_dims: dict[torch.Tensor, int] = {}
+        self._state_is_new = True
 
     def __getstate__(self) -> dict[str, Any]:
         options = dataclasses.replace(self.options, clip_group=copyable(self.options.clip_group))
         return {**super().__getstate__(), "options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "options"})
+        attributes = {key: value for key, value in state.items() if key != "options"}
+        keys = {*attributes.get("defaults", getattr(self, "defaults", ()))}
+        torch.optim.Optimizer.__setstate__(self, attributes)
+        if "differentiable" not in keys:  # torch adds it, though SparseAdam takes no such argument.
+            del self.defaults["differentiable"]
         if "options" in state:
             self._start_afresh(state["options"])
+        self._state_is_new = True
+        self._reconciled_groups()
+
+    def _reconciled_groups(self) -> list[dict[str, Any]]:
+        self._groups.reconcile(self.param_groups, self.defaults)
+        return self.param_groups
 
     @property
     def options(self) -> Options:
@@ -59,13 +81,16 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @options.setter
     def options(self, options: Options) -> None:
-        self._groups.options = options
+        self._groups.set_options(options, self.param_groups, self.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._reconciled_groups()
         if isinstance(param_group, dict):
+            groups.drop_placeholders(param_group)
             groups.check_whole_optimizer_keys(param_group, self.options)
             groups.check_new_group(self.rule_type, self.defaults | param_group)
         super().add_param_group(param_group)
+        self._reconciled_groups()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -117,17 +142,33 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:
             grads, entries = extension.native.gather(params, self.state)
         request = Request(
-            self._groups.read(self.param_groups),
+            self._groups.read(self.param_groups, self.defaults),
             params,
             grads,
             entries,
             groups.Names(self.param_groups),
-            lambda position: self.state.setdefault(params[position], {}),
+            lambda position: self._entry_to_fill(params[position]),
         )
         request.grad_scale, request.found_inf = self._handover.scale_and_overflow(self)
         if self.options.max_grad_norm:
             request.shared_norm = self._shared_norms.get(params, self.options.clip_group)
         self._dispatcher.step(request, self.options)
+        if self._state_is_new:
+            self._note_sparse_gradients()
+
+    def _entry_to_fill(self, param: torch.Tensor) -> Entry:
+        self._state_is_new = True
+        entry: Entry = self.state.setdefault(param, {})
+        return entry
+
+    def _note_sparse_gradients(self) -> None:
+        """For the export, by which time the gradients are usually gone."""
+        for param in self._all_params():
+            if param.grad is not None and param.grad.is_sparse:
+                self._sparse_dims[param] = param.grad.sparse_dim()
+            elif param.grad is not None:
+                self._sparse_dims.pop(param, None)
+        self._state_is_new = False
 
     def _all_params(self) -> list[torch.Tensor]:
         params = []
@@ -137,12 +178,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def state_dtypes(self) -> dict[torch.Tensor, str]:
         """The format that each parameter's state takes: not every shape can have 8-bit blocks."""
-        found = groups.parameters(self.rule_type, self.param_groups)
+        found = groups.parameters(self.rule_type, self._reconciled_groups())
         return {param.array: param.format.state for param in found.values()}
 
     def get_master_weights(self) -> list[torch.Tensor]:
         """Copies of the weights that the next step starts from, in float32 or wider."""
-        found = groups.parameters(self.rule_type, self.param_groups)
+        found = groups.parameters(self.rule_type, self._reconciled_groups())
         return [
             master.read_master(found[k], self.state.get(p, {}))
             if k in found
@@ -155,7 +196,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         values, count = list(values), len(self._all_params())
         if len(values) != count:
             raise ValueError(f"got {len(values)} master weights for {count} parameters")
-        found = groups.parameters(self.rule_type, self.param_groups)
+        found = groups.parameters(self.rule_type, self._reconciled_groups())
         params = list(found.values())
         master.write_masters(
             params,
@@ -165,38 +206,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
 
     def state_dict(self) -> StateDict:
+        self._reconciled_groups()
         # First, so that the user's own hooks see the finished dict.
         with self.register_state_dict_post_hook(FusedOptimizer._finish_state_dict, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:
-        rounds = any(
-            formats.state_dtype_name(group.get("state_dtype")) not in (None, "float32")
-            or any(param.element_size() == 2 for param in group["params"])
-            for group in self.param_groups
-        )
-        seed = self.options.seed if rounds or self.options.seed else None
-        state_dict["param_groups"] = [
-            checkpoints.saved_group(self.rule_type, g, seed) for g in state_dict["param_groups"]
-        ]
+        checkpoints.finish(self.rule_type, self.param_groups, state_dict)
 
     def export_state_dict(self) -> StateDict:
         """A copy of the state that the torch.optim namesake loads, whatever the format here."""
-        for group in self.param_groups:
-            checkpoints.check_exportable(self.rule_type, group)
-        saved = self.state_dict()
-        ids = [index for group in saved["param_groups"] for index in group["params"]]
+        saved_groups = self.state_dict()["param_groups"]
+        exported = [checkpoints.exported_group(self.rule_type, group) for group in saved_groups]
+        ids = [index for group in saved_groups for index in group["params"]]
         found = groups.parameters(
             self.rule_type, self.param_groups, lambda _, tensor: bool(self.state.get(tensor))
         )
-        return {
-            "state": {
-                ids[k]: checkpoints.exported_entry(p, self.state[p.array]) for k, p in found.items()
-            },
-            "param_groups": [
-                {k: v for k, v in g.items() if k != "seed"} for g in saved["param_groups"]
-            ],
+        state = {
+            ids[k]: checkpoints.exported_entry(
+                param, self.state[param.array], self._sparse_dims.get(param.array)
+            )
+            for k, param in found.items()
         }
+        return {"state": state, "param_groups": copy.deepcopy(exported)}
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Copies a gpuopt or torch.optim checkpoint into our formats, or changes nothing."""
@@ -204,22 +236,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         state_dict = dict(state_dict)
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = pre_hook(self, state_dict) or state_dict
-        saved_groups, saved_state = state_dict["param_groups"], dict(state_dict["state"])
-        if len(saved_groups) != len(self.param_groups):
-            raise ValueError("loaded state dict has a different number of parameter groups")
-        pairs = zip(self.param_groups, saved_groups, strict=True)
-        param_groups = [checkpoints.loaded_group(self.rule_type, *pair) for pair in pairs]
-        seed = next((group["seed"] for group in saved_groups if "seed" in group), self.options.seed)
+        saved_groups = state_dict["param_groups"]
+        param_groups = checkpoints.loaded_groups(
+            self.rule_type, self._reconciled_groups(), saved_groups, self.defaults
+        )
+        seed = checkpoints.saved_seed(saved_groups, otherwise=self.options.seed)
         options = dataclasses.replace(self.options, seed=seed)
-        ids = [index for group in saved_groups for index in group["params"]]
-        entries = [saved_state.pop(index, None) for index in ids]
-        found = groups.parameters(
-            self.rule_type, param_groups, lambda position, _: bool(entries[position])
-        )
-        state = {param.array: load_entry(param, entries[k]) for k, param in found.items()}
-        self.__setstate__(
-            {"state": defaultdict(dict, state | saved_state), "param_groups": param_groups}
-        )
+        state = checkpoints.loaded_state(self.rule_type, param_groups, state_dict)
+        self.__setstate__({"state": defaultdict(dict, state), "param_groups": param_groups})
         self.options = options
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)

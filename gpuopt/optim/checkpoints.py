@@ -1,85 +1,153 @@
-"""State dicts: what is saved of a group, what a load takes over, and the export to torch.optim."""
+"""State dicts: what is saved, what a load takes over, and the export to torch.optim.
+
+torch.distributed.checkpoint demands of a file every key of the loading optimizer's state dict, and
+reads no other. So a state dict has a key that torch's lacks only where the next step needs it.
+The flattened loader in turn looks up every key of the live groups. A value of `{}` satisfies both,
+since it is neither written nor demanded.
+"""
 
 import copy
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from gpuopt import formats, rules
-from gpuopt.optim.groups import FORMAT_KEYS, WHOLE_OPTIMIZER, field_names, rule_of
+from gpuopt.optim import groups
+from gpuopt.optim.groups import KEYWORDS, flags_torch_lacks, is_placeholder
+from gpuopt.optim.recognition import check_same_rule
 from gpuopt.parameter import Parameter
 from gpuopt.rules import TEXTBOOK_FLAGS, Rule
-from gpuopt.state import Entry, has_slot, slot_values
+from gpuopt.state import Entry, has_slot, load_entry, slot_values
 
-# The group keys by which each rule's checkpoints are known.
-_SIGNATURES = {
-    "momentum_decay": "NAdam",
-    "betas": "Adam",
-    "dampening": "SGD",
-    "lr_decay": "Adagrad",
-    "rho": "Adadelta",
-    "centered": "RMSprop",
-}
+# In place of `seed: 0`, which a distributed checkpoint of torch's would be asked for.
+_DEFAULT_SEED = "default_seed"
 
 
-def _flags_torch_lacks(rule_type: type[Rule]) -> list[str]:
-    has_decoupled = issubclass(rule_type, rules.Adam) and rule_type is not rules.SparseAdam
-    return [f for f in TEXTBOOK_FLAGS if not (has_decoupled and f == "decoupled_weight_decay")]
+def _rounds(group: Mapping[str, Any]) -> bool:
+    narrow_state = formats.state_dtype_name(group.get("state_dtype")) not in (None, "float32")
+    return narrow_state or any(param.dtype.itemsize == 2 for param in group["params"])
 
 
-def saved_group(
-    rule_type: type[Rule], group: Mapping[str, Any], seed: int | None
-) -> dict[str, Any]:
-    """Only keys that torch also saves, unless they matter.
-
-    torch.distributed.checkpoint asks a checkpoint for every key that it finds here.
-    """
-    unset = [flag for flag in _flags_torch_lacks(rule_type) if not group.get(flag)]
-    saved = {k: v for k, v in group.items() if k not in (*unset, *FORMAT_KEYS, *WHOLE_OPTIMIZER)}
-    return saved if seed is None else {**saved, "seed": seed}
-
-
-def loaded_group(
-    rule_type: type[Rule], own: Mapping[str, Any], saved: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The saved hyperparameters over the optimizer's own formats and parameters."""
-    fields = field_names(rule_type)
-    if [key in saved for key in _SIGNATURES] != [key in fields for key in _SIGNATURES]:
-        theirs = next((name for key, name in _SIGNATURES.items() if key in saved), "another rule")
-        raise ValueError(
-            f"the checkpoint is of {theirs}, but this optimizer is {rule_type.__name__}"
-        )
-    if len(saved["params"]) != len(own["params"]):
-        raise ValueError(
-            "loaded state dict contains a parameter group that doesn't match the size of "
-            f"optimizer's group: {len(saved['params'])} parameters against {len(own['params'])}"
-        )
-    ours = ("params", *FORMAT_KEYS, *WHOLE_OPTIMIZER)
-    taken = copy.deepcopy({key: value for key, value in saved.items() if key not in ours})
-    if rule_type is rules.AdamW and not taken.get("decoupled_weight_decay"):
-        # Before 2.6, torch's AdamW saved no such flag. Without decay it is moot.
-        moot = "decoupled_weight_decay" not in taken or not taken.get("weight_decay")
-        taken["decoupled_weight_decay"] = moot
-    # Flags are compared as the groups hold them: Nesterov stays set while momentum is zero.
-    rules.check_same_variant(own, taken)
-    group = {key: own[key] for key in (*fields, *ours, "param_names") if key in own} | taken
-    rule_of(rule_type, group)
-    return group
+def finish(
+    rule_type: type[Rule], param_groups: Sequence[Mapping[str, Any]], state_dict: dict[str, Any]
+) -> None:
+    """Turns the state dict that torch's base class has packed into ours."""
+    state = state_dict["state"]
+    for live, saved in zip(param_groups, state_dict["param_groups"], strict=True):
+        unset = [flag for flag in flags_torch_lacks(rule_type) if not saved.get(flag)]
+        saved |= {key: {} for key in (*unset, *KEYWORDS) if key in saved and key != "seed"}
+        if _rounds(live):
+            if "seed" not in saved:
+                saved[_DEFAULT_SEED] = {}
+        elif rule_type is rules.SGD:
+            for index in state.keys() & saved["params"]:
+                state[index] = _sgd_entry(state[index], live)
 
 
-def check_exportable(rule_type: type[Rule], group: Mapping[str, Any]) -> None:
-    lacking = [f"{flag}=True" for flag in _flags_torch_lacks(rule_type) if group.get(flag)]
-    if group.get("amsgrad") == "inplace":
+def _sgd_entry(entry: Entry, group: Mapping[str, Any]) -> Entry:
+    """torch's SGD has no count. Without rounding noise, ours only says if momentum has started."""
+    count = float(entry.get("step", 1))
+    if count == 1:  # A load assumes this, and it is the count of an optimizer made to be loaded.
+        return {key: value for key, value in entry.items() if key != "step"}
+    if count == 0 and group["dampening"]:  # Without the count, a buffer would pass for started.
+        return {k: v for k, v in entry.items() if k not in ("momentum_buffer", "velocity")}
+    return entry
+
+
+def saved_seed(saved_groups: Sequence[Mapping[str, Any]], otherwise: int) -> int:
+    seeds = [group["seed"] for group in saved_groups if "seed" in group]
+    seeds += [0 for group in saved_groups if _DEFAULT_SEED in group]
+    return seeds[0] if seeds else otherwise
+
+
+def loaded_groups(
+    rule_type: type[Rule],
+    own_groups: Sequence[Mapping[str, Any]],
+    saved_groups: Sequence[Mapping[str, Any]],
+    defaults: Mapping[str, Any],
+) -> list[dict[str, Any]]:
+    """The saved hyperparameters over the optimizer's own keywords and parameters."""
+    if len(saved_groups) != len(own_groups):
+        raise ValueError("loaded state dict has a different number of parameter groups")
+    loaded = []
+    copies: dict[int, Any] = {}  # A tensor that groups share stays shared.
+    for own, saved in zip(own_groups, saved_groups, strict=True):
+        check_same_rule(rule_type, own, saved)
+        if len(saved["params"]) != len(own["params"]):
+            raise ValueError(
+                "loaded state dict contains a parameter group that doesn't match the size of "
+                f"optimizer's group: {len(saved['params'])} parameters against {len(own['params'])}"
+            )
+        taken = {
+            key: copy.deepcopy(value, copies)
+            for key, value in saved.items()
+            if key not in ("params", _DEFAULT_SEED, *KEYWORDS)
+        }
+        groups.drop_placeholders(taken)
+        if rule_type is rules.AdamW and not taken.get("decoupled_weight_decay"):
+            # Before 2.6, torch's AdamW saved no such flag. Without decay it is moot.
+            moot = "decoupled_weight_decay" not in taken or not taken.get("weight_decay")
+            taken["decoupled_weight_decay"] = moot
+        # Flags are compared as the groups hold them: Nesterov stays set while momentum is zero.
+        rules.check_same_variant(own, taken)
+        kept = ("params", "param_names", *defaults, *KEYWORDS, *TEXTBOOK_FLAGS)
+        loaded.append({key: value for key, value in own.items() if key in kept} | taken)
+        groups.rule_of(rule_type, loaded[-1])
+    return loaded
+
+
+def _follow(param: torch.Tensor, value: Any) -> Any:
+    """A copy of a wrapper's own state, on the parameter's device and in its dtype."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        casts = tensor.is_floating_point() and param.is_floating_point()
+        return tensor.to(param.device, param.dtype if casts else None)
+
+    return tree_map_only(torch.Tensor, moved, copy.deepcopy(value))
+
+
+def loaded_state(
+    rule_type: type[Rule], param_groups: Sequence[Mapping[str, Any]], state_dict: Mapping[str, Any]
+) -> dict[Any, Any]:
+    """Copies of the saved entries, in the formats of `param_groups`."""
+    others = dict(state_dict["state"])
+    ids = [index for group in state_dict["param_groups"] for index in group["params"]]
+    entries = [others.pop(index, None) for index in ids]
+    state = copy.deepcopy(others)
+    tensors = [tensor for group in param_groups for tensor in group["params"]]
+    for k, (tensor, entry) in enumerate(zip(tensors, entries, strict=True)):
+        if not isinstance(entry, Mapping):
+            continue
+        if is_placeholder(entry.get("step")):  # The flattened loader's word for a missing key.
+            entry = {key: value for key, value in entry.items() if key != "step"}
+        if rule_type is rules.SGD:
+            entry = {"step": 1, **entry}
+        if torch.nn.parameter.is_lazy(tensor):  # Its first step will fit the entry.
+            state[tensor], entry = copy.deepcopy(entry), None
+        entries[k] = entry
+    found = groups.parameters(rule_type, param_groups, lambda k, _: bool(entries[k]))
+    for k, param in found.items():
+        state[param.array] = load_entry(param, entries[k], functools.partial(_follow, param.array))
+    return state
+
+
+def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str, Any]:
+    name, flags = rule_type.__name__, flags_torch_lacks(rule_type)
+    if not groups.torch_arguments(name):
+        raise ValueError(f"torch.optim has no {name} to export to")
+    lacking = [f"{flag}=True" for flag in flags if saved.get(flag)]
+    if saved.get("amsgrad") == "inplace":
         lacking.append("amsgrad='inplace'")
     if lacking:
-        raise ValueError(
-            f"torch.optim.{rule_type.__name__} has no {' or '.join(lacking)} to export to"
-        )
+        raise ValueError(f"torch.optim.{name} has no {' or '.join(lacking)} to export to")
+    return {k: v for k, v in saved.items() if k not in (_DEFAULT_SEED, *KEYWORDS, *flags)}
 
 
-def exported_entry(param: Parameter, entry: Entry) -> Entry:
-    """Copies under torch's keys, in float32 or wider."""
+def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> Entry:
+    """Copies under torch's keys, in float32 or wider. `sparse_dims` is that of the gradient."""
     step = float(entry.get("step", 1))
     if isinstance(param.rule, rules.SGD):
         exported: Entry = {}
@@ -90,9 +158,11 @@ def exported_entry(param: Parameter, entry: Entry) -> Entry:
     else:
         exported = {"step": torch.tensor(float(step), dtype=torch.float32, device="cpu")}
     dtype = "float32" if param.view.dtype in formats.NARROW else param.view.dtype
-    for slot in param.rule.slots:
+    # Momentum that is switched off keeps its buffer for when it resumes.
+    for slot in dict.fromkeys((*param.rule.slots, rules.MOMENTUM)):
         if has_slot(entry, slot):
-            exported[slot.key] = param.spread(
-                param.copy_of(slot_values(param, entry, slot), dtype), param.shape
-            )
+            values = param.copy_of(slot_values(param, entry, slot), dtype)
+            if sparse_dims and getattr(param.rule, "nesterov", False):
+                values = values.to_sparse(sparse_dims)  # torch adds it to the sparse gradient.
+            exported[slot.key] = param.spread(values, param.shape)
     return exported

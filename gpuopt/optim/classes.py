@@ -20,7 +20,7 @@ def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class SGD(FusedOptimizer):
+class SGD(FusedOptimizer, torch.optim.SGD):
     """torch.optim.SGD. `lr_in_momentum` multiplies by the rate before the momentum."""
 
     rule_type = rules.SGD
@@ -45,7 +45,7 @@ class SGD(FusedOptimizer):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class Adagrad(FusedOptimizer):
+class Adagrad(FusedOptimizer, torch.optim.Adagrad):
     """torch.optim.Adagrad."""
 
     rule_type = rules.Adagrad
@@ -71,13 +71,13 @@ class Adagrad(FusedOptimizer):
 
     def share_memory(self) -> None:
         """Creates the sums now and moves them to shared memory, for Hogwild training."""
-        for param in groups.parameters(self.rule_type, self.param_groups).values():
+        for param in groups.parameters(self.rule_type, self._reconciled_groups()).values():
             entry = self.state[param.array] = fit_entry(param, self.state.get(param.array, {}))
             for buffer, _ in param.buffers():
                 entry[buffer.key].share_memory_()
 
 
-class Adadelta(FusedOptimizer):
+class Adadelta(FusedOptimizer, torch.optim.Adadelta):
     """torch.optim.Adadelta."""
 
     rule_type = rules.Adadelta
@@ -100,7 +100,7 @@ class Adadelta(FusedOptimizer):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class RMSprop(FusedOptimizer):
+class RMSprop(FusedOptimizer, torch.optim.RMSprop):
     """torch.optim.RMSprop."""
 
     rule_type = rules.RMSprop
@@ -126,7 +126,7 @@ class RMSprop(FusedOptimizer):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class Adam(FusedOptimizer):
+class Adam(FusedOptimizer, torch.optim.Adam):
     """torch.optim.Adam. `amsgrad="inplace"` keeps the maximum without a third buffer."""
 
     rule_type: ClassVar[type[rules.Rule]] = rules.Adam
@@ -153,7 +153,7 @@ class Adam(FusedOptimizer):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """torch.optim.AdamW."""
 
     rule_type = rules.AdamW
@@ -179,7 +179,7 @@ class AdamW(Adam):
         super().__init__(params, **_hyperparameters(locals()), **options)
 
 
-class SparseAdam(FusedOptimizer):
+class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
     """torch.optim.SparseAdam. Parameters with dense gradients may join, and get Adam's update."""
 
     rule_type = rules.SparseAdam
