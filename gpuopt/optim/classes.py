@@ -20,7 +20,7 @@ def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class SGD(FusedOptimizer, torch.optim.SGD):
+class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[override]
     """torch.optim.SGD. `lr_in_momentum` multiplies by the rate before the momentum."""
 
     rule_type = rules.SGD
@@ -45,7 +45,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class Adagrad(FusedOptimizer, torch.optim.Adagrad):
+class Adagrad(FusedOptimizer, torch.optim.Adagrad):  # type: ignore[override]
     """torch.optim.Adagrad."""
 
     rule_type = rules.Adagrad
@@ -126,7 +126,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class Adam(FusedOptimizer, torch.optim.Adam):
+class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[override]
     """torch.optim.Adam. `amsgrad="inplace"` keeps the maximum without a third buffer."""
 
     rule_type: ClassVar[type[rules.Rule]] = rules.Adam
@@ -153,7 +153,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):
         super().__init__(params, _hyperparameters(locals()), **options)
 
 
-class AdamW(Adam, torch.optim.AdamW):
+class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
     """torch.optim.AdamW."""
 
     rule_type = rules.AdamW
