@@ -49,7 +49,7 @@ class Planned(NamedTuple):
 
 
 def _numpy_dtype_code(dtype: Any) -> int:
-    return table.dtype_code(dtype_name(dtype))
+    return table.dtype_code(dtype if isinstance(dtype, str) else dtype_name(dtype))
 
 
 class Planner:

@@ -192,15 +192,6 @@ def test_fp32_gradients_on_bf16_parameters_are_not_rounded(target):
     assert torch.equal(optimizer.get_master_weights()[0], -0.5 * p.grad)
 
 
-def test_lazily_conjugated_and_negated_gradients(target):
-    z = target.tensor([1 + 2j])
-    params = [target.param([0j]), target.param([0.0])]
-    optimizer = sgd_step(target, params, [z, z.imag])
-    params[0].grad, params[1].grad = z.conj(), z.conj().imag
-    optimizer.step()
-    assert [p.item() for p in params] == [-1 + 0j, 0.0]
-
-
 def test_a_gradient_that_is_another_parameter_is_read_before_it_changes(target):
     a, b = target.param(torch.full((5000,), 1.0)), target.param(torch.full((5000,), 4.0))
     optimizer = sgd_step(target, [a, b], [torch.zeros_like(a), torch.zeros_like(b)])

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from gpuopt import extension
+from gpuopt.arrays import torch_fields
 from gpuopt.arrays.base import CPU, CUDA, ROCM, Array, Device, Library, Shape, SparseRows, View
 from gpuopt.formats import numpy_dtype
 
@@ -24,11 +25,28 @@ def _holds_its_values(tensor_type: type[torch.Tensor]) -> bool:
     return tensor_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
+def _check_storage(tensor: torch.Tensor) -> None:
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise TypeError(f"has had its storage freed or shrunk: it needs {needed} bytes of {held}")
+
+
 class TorchLibrary(Library):
     name = "torch"
 
     def native_access(self, array_type: type) -> object:
-        return torch.Tensor.__dlpack_c_exchange_api__ if _holds_its_values(array_type) else None
+        if not _holds_its_values(array_type):
+            return None
+        fields = torch_fields.locate()
+        return (torch.Tensor.__dlpack_c_exchange_api__, fields) if fields else self._describe
+
+    def _describe(self, array: Array) -> tuple[Any, ...] | None:
+        try:
+            view = self.view(array)
+        except TypeError:  # The careful path will name it.
+            return None
+        return view.address, view.shape, view.strides, view.dtype, *view.device
 
     def view(self, array: Array) -> View:
         if array.device.type not in ("cpu", "cuda"):
@@ -38,13 +56,8 @@ class TorchLibrary(Library):
         if array.layout != torch.strided:
             raise TypeError(f"has layout {array.layout}, not a strided one")
         literal = _holds_its_values(type(array)) and not array.is_conj() and not array.is_neg()
-        if (
-            literal
-            and array.numel()
-            and not array._is_zerotensor()
-            and not array.untyped_storage().nbytes()
-        ):
-            raise TypeError("has had its storage freed")
+        if literal and array.numel() and not array._is_zerotensor():
+            _check_storage(array)
         itemsize = array.element_size()
         return View(
             array.data_ptr() if literal else 0,

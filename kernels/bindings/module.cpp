@@ -136,8 +136,7 @@ class ArrayPlanner {
       return PyTuple_Check(grad) && PyTuple_GET_SIZE(grad) == 2 &&
              reader_.read(PyTuple_GET_ITEM(grad, 0), tensor_.grad) &&
              reader_.read(PyTuple_GET_ITEM(grad, 1), tensor_.keys);
-    return reader_.placed_alike(param, grad) && reader_.read(grad, tensor_.grad) &&
-           reader_.is_literal(grad, tensor_.grad);
+    return reader_.placed_alike(param, grad) && reader_.read(grad, tensor_.grad);
   }
 
   bool read_rest(const Binding& b, PyObject* param, PyObject* grad, PyObject* entry) {
@@ -145,7 +144,7 @@ class ArrayPlanner {
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
     t.rule = b.rule, t.state = b.state, t.sparse = b.sparse, t.group = b.group;
     t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
-    if (!reader_.is_literal(param, t.weight) || !read_grad(b, param, grad)) return false;
+    if (!read_grad(b, param, grad)) return false;
     if (!read_state(entry, step_key_, t.count)) return false;
     if (t.has_master && !read_state(entry, b.master_key, t.master)) return false;
     for (int k = 0; k < slot_count(b.rule); ++k) {

@@ -16,14 +16,30 @@ static void add_torch_objects(Trail& trail, PyObject* array, const i64* shape) {
   if (offset >= 24 && offset < 256) trail.add(implementation[2]);
 }
 
+static u64 word_at(u64 address) { return *reinterpret_cast<const u64*>(address); }
+
+// Whether the memory of a dense view exists, and holds the tensor's values as they are.
+static bool holds_its_values(PyObject* array, const TorchFields& at, const View& view) {
+  const u64 implementation = word_at(reinterpret_cast<u64>(array) + at.implementation);
+  const u64 storage = word_at(implementation + at.storage);
+  if (!storage || (word_at(implementation + at.keys) & at.lazy_keys)) return false;
+  u64 bytes = bytes_of(view.dtype);
+  for (int d = 0; d < view.ndim; ++d) bytes *= view.shape[d];
+  const u64 data = word_at(storage + at.storage_data);
+  return bytes == 0 || (data && view.address + bytes <= data + word_at(storage + at.storage_bytes));
+}
+
 const Reader::Access& Reader::learn(PyObject* type) {
   const nb::object how = access_of_(nb::handle(type));
-  Access found{nb::borrow(type), Kind::kOpaque, nullptr, how};
-  if (PyCapsule_IsValid(how.ptr(), "dlpack_exchange_api")) {
-    found.exchange =
-        static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(how.ptr(), "dlpack_exchange_api"));
+  Access found{nb::borrow(type), Kind::kOpaque, nullptr, {}, how};
+  if (PyTuple_Check(how.ptr())) {
+    found.exchange = static_cast<dlpack::ExchangeApi*>(
+        PyCapsule_GetPointer(nb::object(how[0]).ptr(), "dlpack_exchange_api"));
+    if (!found.exchange) throw nb::python_error();
     if (found.exchange->major != 1 || !found.exchange->borrow)
       throw nb::type_error("gpuopt needs version 1 of the DLPack exchange API");
+    const auto field = [&](int k) { return nb::cast<u64>(how[1][k]); };
+    found.fields = {field(0), field(1), field(2), field(3), field(4), field(5)};
     found.kind = Kind::kExchange;
   } else if (PyCallable_Check(how.ptr())) {
     found.kind = Kind::kDescribed;
@@ -44,9 +60,10 @@ Dtype Reader::numpy_dtype(PyObject* descriptor) {
   return dtype;
 }
 
-// The description is (address, shape, byte strides, NumPy dtype, device type, device index).
-void Reader::read_described(const Access& access, PyObject* array, View& view) {
-  const nb::tuple fields = nb::cast<nb::tuple>(access.describe(nb::handle(array)));
+// The description is (address, shape, byte strides, dtype, device type, device index), or None.
+bool Reader::read_described(const Access& access, PyObject* array, View& view) {
+  const nb::object fields = access.describe(nb::handle(array));
+  if (fields.is_none()) return false;
   if (described_used_ == described_.size()) described_.emplace_back();
   std::vector<i64>& numbers = described_[described_used_++];
   numbers.clear();
@@ -62,6 +79,7 @@ void Reader::read_described(const Access& access, PyObject* array, View& view) {
           numbers.data(),
           numbers.data() + ndim,
           1};
+  return true;
 }
 
 bool Reader::read(PyObject* array, View& view) {
@@ -86,7 +104,7 @@ bool Reader::read(PyObject* array, View& view) {
               t.shape,
               t.strides,
               bytes_of(dtype)};
-      return t.strides || t.ndim == 0;
+      return (t.strides || t.ndim == 0) && holds_its_values(array, how.fields, view);
     }
     case Kind::kNumpy: {
       auto* a = reinterpret_cast<PyArrayObject*>(array);
@@ -101,20 +119,9 @@ bool Reader::read(PyObject* array, View& view) {
       return true;
     }
     case Kind::kSharded: return read(nb::getattr(array, local_tensor_).ptr(), view);
-    case Kind::kDescribed: read_described(how, array, view); return true;
+    case Kind::kDescribed: return read_described(how, array, view);
     default: return false;
   }
-}
-
-bool Reader::is_literal(PyObject* array, const View& view) {
-  const bool complex = view.dtype == Dtype::kComplex64 || view.dtype == Dtype::kComplex128;
-  // A lazily negated real tensor is the `.imag` of a conjugate, so it is dense only at size 1.
-  if (!complex)
-    for (int d = 0; d < view.ndim; ++d)
-      if (view.shape[d] != 1) return true;
-  const Kind kind = access(array).kind;
-  if (kind != Kind::kExchange && kind != Kind::kSharded) return true;
-  return !nb::cast<bool>(nb::getattr(array, complex ? is_conj_ : is_neg_)());
 }
 
 bool Reader::placed_alike(PyObject* a, PyObject* b) {

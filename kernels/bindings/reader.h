@@ -39,6 +39,11 @@ inline void prefetch_implementation(PyObject* object) {
     for (int line = 0; line < 3; ++line) __builtin_prefetch(place + 64 * line);
 }
 
+// Where torch keeps what DLPack leaves out. gpuopt/arrays/torch_fields.py finds these.
+struct TorchFields {
+  u64 implementation, keys, storage, storage_data, storage_bytes, lazy_keys;
+};
+
 class Reader {
  public:
   // `access_of(type)` and `dtype_code(numpy_dtype)` are asked once per argument.
@@ -49,8 +54,6 @@ class Reader {
   void next_tensor(Trail& trail) { described_used_ = 0, trail_ = &trail, trail.count = 0; }
   // False for what only Python can make sense of. `array` may be null.
   bool read(PyObject* array, View& view);
-  // Whether the values in memory are the array's: torch negates and conjugates lazily.
-  bool is_literal(PyObject* array, const View& view);
   // Whether two arrays are spread over ranks alike. Plain arrays always are.
   bool placed_alike(PyObject* a, PyObject* b);
 
@@ -60,6 +63,7 @@ class Reader {
     nb::object type;
     Kind kind;
     const dlpack::ExchangeApi* exchange;
+    TorchFields fields;
     nb::object describe;
   };
 
@@ -70,7 +74,7 @@ class Reader {
   }
   const Access& learn(PyObject* type);
   Dtype numpy_dtype(PyObject* descriptor);
-  void read_described(const Access& access, PyObject* array, View& view);
+  bool read_described(const Access& access, PyObject* array, View& view);
 
   nb::callable access_of_, dtype_code_;
   std::vector<Access> accesses_;
@@ -79,8 +83,7 @@ class Reader {
   size_t described_used_ = 0;
   Trail* trail_ = nullptr;
   nb::object local_tensor_ = intern("_local_tensor"), spec_ = intern("_spec");
-  nb::object placements_ = intern("placements"), is_neg_ = intern("is_neg"),
-             is_conj_ = intern("is_conj");
+  nb::object placements_ = intern("placements");
 
   static nb::object intern(const char* text) { return nb::steal(PyUnicode_InternFromString(text)); }
 };
