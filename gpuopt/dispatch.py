@@ -44,24 +44,32 @@ class Dispatcher:
 
     def step(self, request: Request, options: Options) -> None:
         with self._lock:
-            requested = options.requested_backend()
-            plain = requested == "numpy" or extension.missing
-            plan = self.planner.without_table if plain else self.planner.with_table
-            planned = plan(request, options.seed)
-            engines = [
-                self._load(device, requested, request, options, planned) for device in planned.work
-            ]
+            try:
+                self._step(request, options)
+            finally:
+                self.planner.release()
 
-            # Everything has been checked. From here on the step writes.
-            for position, tensor in planned.admitted.items():
-                if tensor.changes_state:
-                    replace_entry(request.entry_of(position), tensor.entry)
-            self._last_norm = self._global_norm(engines, request) if options.max_grad_norm else None
-            for engine in engines:
-                engine.update()
-            for tensor in planned.admitted.values():
-                tensor.write_back()
-            self._mark_written(request, planned)
+    def _step(self, request: Request, options: Options) -> None:
+        requested = options.requested_backend()
+        plain = requested == "numpy" or extension.missing
+        plan = self.planner.without_table if plain else self.planner.with_table
+        planned = plan(request, options.seed)
+        engines = [
+            self._load(device, requested, request, options, planned) for device in planned.work
+        ]
+        self._last_norm = self._global_norm(engines, request) if options.max_grad_norm else None
+        self._write(request, planned, engines)
+
+    def _write(self, request: Request, planned: Planned, engines: Sequence[Engine]) -> None:
+        """Everything has been checked by now."""
+        for position, tensor in planned.admitted.items():
+            if tensor.changes_state:
+                replace_entry(request.entry_of(position), tensor.entry)
+        for engine in engines:
+            engine.update()
+        for tensor in planned.admitted.values():
+            tensor.write_back()
+        self._mark_written(request, planned)
 
     def _mark_written(self, request: Request, planned: Planned) -> None:
         params = request.params

@@ -62,6 +62,11 @@ class Planner:
         if not extension.missing:
             self._native = extension.native.Planner(arrays.native_access, _numpy_dtype_code)
 
+    def release(self) -> None:
+        """Lets go of the arrays that the last plan points to."""
+        if not extension.missing:
+            self._native.release()
+
     def without_table(self, request: Request, seed: int) -> Planned:
         _check_groups(request.groups)
         present = [i for i, grad in enumerate(request.grads) if grad is not None]

@@ -1,5 +1,7 @@
 """Native code writes memory that other code owns, and may free, fake or reinterpret."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -53,3 +55,21 @@ def test_a_lazily_negated_or_conjugated_view_keeps_its_sign(target, either_reade
     optimizer.step()
     run(optimizer, 1, first=2)
     assert_params_close(optimizer, run(reference, 3))
+
+
+def test_state_that_is_replaced_during_a_step_outlives_it(target, monkeypatch):
+    p = target.param(randn(100))
+    optimizer = run(target.optimizer("Adam", [p]), 1)
+    old, alive = weakref.ref(optimizer.state[p]["exp_avg"]), []
+    ((_, engine),) = optimizer._dispatcher._engines.values()
+    update = engine.update
+
+    def update_after_another_thread_ran():
+        optimizer.state[p]["exp_avg"] = torch.zeros_like(p)
+        alive.append(old() is not None)
+        update()
+
+    monkeypatch.setattr(engine, "update", update_after_another_thread_ran)
+    optimizer.step()
+    assert alive == [True]
+    assert old() is None

@@ -33,6 +33,8 @@ class ArrayPlanner {
   ArrayPlanner(nb::callable access_of, nb::callable dtype_code)
       : reader_(std::move(access_of), std::move(dtype_code)) {}
 
+  void release() { reader_.release(); }
+
   void forget() { bindings_.clear(); }
 
   void bind(size_t position, int rule, int weight, int state, bool sparse, i32 group, u32 seed,
@@ -244,6 +246,7 @@ NB_MODULE(_native, m) {
   nb::class_<ArrayPlanner>(m, "Planner")
       .def(nb::init<nb::callable, nb::callable>())
       .def("forget", &ArrayPlanner::forget)
+      .def("release", &ArrayPlanner::release)
       .def("bind", &ArrayPlanner::bind, nb::arg("position"), nb::arg("rule"), nb::arg("weight"),
            nb::arg("state"), nb::arg("sparse"), nb::arg("group"), nb::arg("seed"),
            nb::arg("norm_weight"), nb::arg("master_key").none(), nb::arg("slot_keys"),

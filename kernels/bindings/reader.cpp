@@ -84,6 +84,7 @@ bool Reader::read_described(const Access& access, PyObject* array, View& view) {
 
 bool Reader::read(PyObject* array, View& view) {
   if (!array) return false;
+  held_.push_back(nb::borrow(array));
   const Access& how = access(array);
   trail_->add(array);
   switch (how.kind) {

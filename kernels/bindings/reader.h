@@ -54,6 +54,8 @@ class Reader {
   void next_tensor(Trail& trail) { described_used_ = 0, trail_ = &trail, trail.count = 0; }
   // False for what only Python can make sense of. `array` may be null.
   bool read(PyObject* array, View& view);
+  // Every array that was read stays alive until this, whatever other threads drop.
+  void release() { held_.clear(); }
   // Whether two arrays are spread over ranks alike. Plain arrays always are.
   bool placed_alike(PyObject* a, PyObject* b);
 
@@ -78,6 +80,7 @@ class Reader {
 
   nb::callable access_of_, dtype_code_;
   std::vector<Access> accesses_;
+  std::vector<nb::object> held_;
   std::vector<std::pair<nb::object, Dtype>> numpy_dtypes_;
   std::deque<std::vector<i64>> described_;  // Shapes and strides that came as tuples.
   size_t described_used_ = 0;
