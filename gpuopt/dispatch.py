@@ -1,12 +1,12 @@
 """One step, from a front end's request to the backends: plan, check, [norm], update."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from gpuopt import arrays, backends, extension
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.backends.protocol import Backend, Engine, Job
+from gpuopt.interruptions import SignalsDeferred, StepLock
 from gpuopt.options import Options
 from gpuopt.planning import Planned, Planner, Request
 from gpuopt.state import replace_entry
@@ -27,7 +27,7 @@ class Dispatcher:
         self._status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
         self._last_norm: Array | None = None
         # Native code reads the plan with the GIL released.
-        self._lock = threading.Lock()
+        self._stepping = StepLock()
 
     @property
     def backend_name(self) -> str | None:
@@ -43,7 +43,7 @@ class Dispatcher:
         return sum(_copy(count, counts[0]) for count in counts) if counts else 0
 
     def step(self, request: Request, options: Options) -> None:
-        with self._lock:
+        with self._stepping.lock:
             try:
                 self._step(request, options)
             finally:
@@ -58,18 +58,21 @@ class Dispatcher:
             self._load(device, requested, request, options, planned) for device in planned.work
         ]
         self._last_norm = self._global_norm(engines, request) if options.max_grad_norm else None
-        self._write(request, planned, engines)
+        with SignalsDeferred():
+            self._write(request, planned, engines)
 
     def _write(self, request: Request, planned: Planned, engines: Sequence[Engine]) -> None:
         """Everything has been checked by now."""
         for position, tensor in planned.admitted.items():
             if tensor.changes_state:
                 replace_entry(request.entry_of(position), tensor.entry)
-        for engine in engines:
-            engine.update()
-        for tensor in planned.admitted.values():
-            tensor.write_back()
         self._mark_written(request, planned)
+        try:
+            for engine in engines:
+                engine.update()
+        finally:
+            for tensor in planned.admitted.values():
+                tensor.write_back()
 
     def _mark_written(self, request: Request, planned: Planned) -> None:
         params = request.params

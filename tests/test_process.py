@@ -1,5 +1,8 @@
 """Threads, forks, instruction sets and memory on the CPU."""
 
+import itertools
+import signal
+import sys
 import textwrap
 
 import pytest
@@ -128,3 +131,57 @@ def test_a_named_backend_that_cannot_run_says_why(backend):
     )
     assert f"backend '{backend}' cannot run on numpy arrays on cpu" in result.stderr
     assert {"triton": "pip install", "cupy": "NVIDIA GPU"}[backend] in result.stderr
+
+
+def test_a_child_forked_while_another_thread_steps_finds_whole_state():
+    script("""
+        import os, signal, threading, numpy, gpuopt
+        w, g = numpy.zeros(1 << 22, "f"), numpy.ones(1 << 22, "f")
+        optimizer, done = gpuopt.Optimizer(gpuopt.rules.SGD(1.0), w), threading.Event()
+
+        def train():
+            while not done.is_set():
+                optimizer.step(g)
+
+        threading.Thread(target=train, daemon=True).start()
+        for _ in range(5):
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                optimizer.step(g)
+                os._exit(int((w != -optimizer.state.entries[0]["step"]).any()))
+            assert os.waitpid(child, 0)[1] == 0
+        done.set()
+    """)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_signal_at_any_point_of_a_step_leaves_all_of_it_or_none(target, number):
+    def interrupted_at(moment):
+        """The run after a signal at that call or return, or None if the step ended before it."""
+        params = [target.param(randn(3)), target.tensor(randn(4, 2))[:, 0]]  # One is staged.
+        optimizer, events = run(target.optimizer("Adam", params), 1), itertools.count()
+        version = params[0]._version
+
+        def watch(frame, event, argument):
+            if "gpuopt" in frame.f_globals.get("__name__", "") and next(events) == moment:
+                signal.raise_signal(number)
+
+        try:
+            sys.setprofile(watch)
+            optimizer._update()
+        except KeyboardInterrupt:
+            return snapshot(optimizer), params[0]._version - version
+        finally:
+            sys.setprofile(None)
+        return None
+
+    previous, outcomes = signal.signal(number, signal.default_int_handler), []
+    try:
+        for moment in itertools.count(0, 13):
+            if (outcome := interrupted_at(moment)) is None:
+                break
+            outcomes += [outcome] * (outcome not in outcomes)
+        assert signal.getsignal(number) is signal.default_int_handler
+    finally:
+        signal.signal(number, previous)
+    assert [bumps for _, bumps in outcomes] == [0, 1]
