@@ -9,7 +9,7 @@ from gpuopt.backends.protocol import Backend, Engine, Job
 from gpuopt.interruptions import SignalsDeferred, StepLock
 from gpuopt.options import Options
 from gpuopt.planning import Planned, Planner, Request
-from gpuopt.state import replace_entry
+from gpuopt.state import fit_entry, replace_entry
 from gpuopt.table import Variant
 
 # Holds a newly compiled variant against NumPy, with or without clipping, and raises on a mismatch.
@@ -50,6 +50,10 @@ class Dispatcher:
                 self.planner.release()
 
     def _step(self, request: Request, options: Options) -> None:
+        if request.params and _is_fake(request.params[0]):
+            return _create_fake_state(request)
+        for library in self.planner.seen_libraries:
+            library.check_steps_are_real()
         requested = options.requested_backend()
         plain = requested == "numpy" or extension.missing
         plan = self.planner.without_table if plain else self.planner.with_table
@@ -153,6 +157,20 @@ class Dispatcher:
         request.shared_norm.combine(norm.zero_(), request.found_inf)
         skipped += ~norm.isfinite()
         return norm
+
+
+def _is_fake(array: Array) -> bool:
+    library = arrays.library_for(type(array))
+    return library is not None and library.is_fake(array)
+
+
+def _create_fake_state(request: Request) -> None:
+    """All that a memory estimator needs of a step."""
+    new = [i for i, grad in enumerate(request.grads) if grad is not None and not request.states[i]]
+    if not all(map(_is_fake, request.params)):
+        raise TypeError("the parameters mix fake tensors with real ones")
+    for i, _, param in request.parameters(new):
+        replace_entry(request.entry_of(i), fit_entry(param, {}))
 
 
 def _copy(source: Array, beside: Array) -> Array:

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -39,6 +39,13 @@ class Request:
     grad_scale: Number = 1.0
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
+
+    def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
+        """Each position with the index of its group, and a close look at its parameter."""
+        ends = list(itertools.accumulate(group.size for group in self.groups))
+        for i in positions:
+            group = bisect.bisect_right(ends, i)
+            yield i, group, Parameter(self.name_of(i), self.params[i], self.groups[group])
 
 
 class Planned(NamedTuple):
@@ -121,11 +128,9 @@ class Planner:
         return grads
 
     def _admit(self, request: Request, positions: Iterable[int], seed: int) -> dict[int, Unplanned]:
-        ends = list(itertools.accumulate(group.size for group in request.groups))
         admitted = {}
-        for i in positions:
-            group = bisect.bisect_right(ends, i)
-            param = Parameter(request.name_of(i), request.params[i], request.groups[group])
+        for i, group, param in request.parameters(positions):
+            param.library.check_steps_are_real()
             self.libraries.setdefault(param.view.device, param.library)
             self.seen_libraries.add(param.library)
             tensor = Admitted(param, request.grads[i], request.states[i])

@@ -143,7 +143,7 @@ def test_a_child_forked_while_another_thread_steps_finds_whole_state():
             while not done.is_set():
                 optimizer.step(g)
 
-        threading.Thread(target=train, daemon=True).start()
+        (trainer := threading.Thread(target=train, daemon=True)).start()
         for _ in range(5):
             if (child := os.fork()) == 0:
                 signal.alarm(20)
@@ -151,6 +151,7 @@ def test_a_child_forked_while_another_thread_steps_finds_whole_state():
                 os._exit(int((w != -optimizer.state.entries[0]["step"]).any()))
             assert os.waitpid(child, 0)[1] == 0
         done.set()
+        trainer.join()
     """)
 
 

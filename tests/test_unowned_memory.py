@@ -4,9 +4,14 @@ import weakref
 
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 from gpuopt.arrays import torch_fields
-from tests.support.runs import assert_params_close, randn, run, set_grads, yardstick
+from tests.support.cases import each_format
+from tests.support.runs import assert_params_close, randn, run, set_grads, snapshot, yardstick
+from tests.support.targets import CPU, NUMPY
 
 PLACES = ["weight", "grad", "exp_avg", "step"]
 
@@ -73,3 +78,63 @@ def test_state_that_is_replaced_during_a_step_outlives_it(target, monkeypatch):
     optimizer.step()
     assert alive == [True]
     assert old() is None
+
+
+@each_format("fp32", "bf16-8bit", "bf16-master")
+def test_fake_parameters_get_fake_state_of_the_real_size(dtype, options):
+    def state_layout():
+        model = torch.nn.Linear(64, 8, dtype=dtype)
+        optimizer = CPU.optimizer("AdamW", model.parameters(), max_grad_norm=1.0, **options)
+        for _ in range(2):
+            model(torch.ones(2, 64, dtype=dtype)).sum().backward()
+            optimizer.step()
+        return [{k: (v.dtype, v.shape) for k, v in e.items()} for e in optimizer.state.values()]
+
+    real = state_layout()
+    with FakeTensorMode():
+        assert state_layout() == real
+
+
+def under_fake_mode(step):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        step(None)
+
+
+TRACERS = {
+    "make_fx": lambda step: make_fx(step)(torch.ones(1)),
+    "pre-dispatch": lambda step: make_fx(step, pre_dispatch=True)(torch.ones(1)),
+    "functionalize": lambda step: torch.func.functionalize(step)(torch.ones(1)),
+    "jit.trace": lambda step: torch.jit.trace(step, torch.ones(1)),
+    "fake": under_fake_mode,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*jit.trace")
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_tracer_that_would_miss_the_step_is_refused(target, tracer, steps_before):
+    optimizer = run(target.optimizer("Adam", [target.param(randn(9))]), steps_before)
+    set_grads(optimizer, 1)
+    before = snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="A gpuopt step cannot run under"):
+        TRACERS[tracer](lambda x: optimizer.step() or x)
+    assert snapshot(optimizer) == before
+
+
+def test_a_mode_that_only_watches_does_not_stop_the_step(target):
+    p = target.param(randn(9))
+    optimizer, reference = target.optimizer("Adam", [p], lr=0.1), yardstick("Adam", [p], lr=0.1)
+    with FlopCounterMode(display=False):
+        run(optimizer, 2)
+    assert_params_close(optimizer, run(reference, 2))
+
+
+@pytest.mark.parametrize("host", [CPU, NUMPY], ids=["cpu", "numpy"])
+def test_a_graph_capture_refuses_parameters_on_the_host(host, monkeypatch):
+    optimizer = run(host.optimizer("Adam", [host.param(randn(9))], lr=torch.tensor(0.1)), 1)
+    before = snapshot(optimizer)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="cannot capture"):
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        optimizer._update()
+    assert snapshot(optimizer) == before

@@ -104,6 +104,13 @@ class Library(abc.ABC):
     def sparse_rows(self, grad: Array) -> SparseRows | None:
         return None
 
+    def check_steps_are_real(self) -> None:  # noqa: B027
+        """Raises under a tracer or transform of this library, which would miss a native step."""
+
+    def is_fake(self, array: Array) -> bool:
+        """Whether the array only has a shape, for estimating memory."""
+        return False
+
     def mark_written(self, params: list[Array]) -> None:  # noqa: B027
         """Tells the library that these arrays changed behind its back."""
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch._subclasses.fake_tensor import FakeTensor
 
 from gpuopt import extension
 from gpuopt.arrays import torch_fields
@@ -14,6 +15,7 @@ from gpuopt.arrays.base import CPU, CUDA, ROCM, Array, Device, Library, Shape, S
 from gpuopt.formats import numpy_dtype
 
 GPU_KIND = ROCM if torch.version.hip else CUDA
+_FAKE = "FakeTensorMode with real parameters"
 
 
 def _torch_device(device: Device) -> torch.device:
@@ -23,6 +25,20 @@ def _torch_device(device: Device) -> torch.device:
 def _holds_its_values(tensor_type: type[torch.Tensor]) -> bool:
     """False for wrapper subclasses, whose memory means what their own code says."""
     return tensor_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _active_tracer() -> str | None:
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform"
+    if torch._C._is_tracing():
+        return "torch.jit.trace"
+    if torch._ops._len_torch_dispatch_stack_pre_dispatch():
+        return "make_fx or torch.export"
+    if not torch._C._len_torch_dispatch_stack():
+        return None
+    key = torch._C._TorchDispatchModeKey
+    modes = {key.PROXY: "make_fx", key.FUNCTIONAL: "functionalization", key.FAKE: _FAKE}
+    return next((name for mode, name in modes.items() if torch._C._get_dispatch_mode(mode)), None)
 
 
 def _check_storage(tensor: torch.Tensor) -> None:
@@ -80,7 +96,12 @@ class TorchLibrary(Library):
 
     def zeros(self, shape: Shape, dtype: str, device: Device, order: Shape | None = None) -> Array:
         array = self.empty(shape, dtype, device, order)
-        if device != CPU or extension.missing:
+        if (
+            device != CPU
+            or extension.missing
+            or type(array) is not torch.Tensor
+            or _active_tracer()
+        ):
             return array.zero_()
         extension.native.zero_memory(array.data_ptr(), array.nbytes, self.threads())
         return array
@@ -126,6 +147,16 @@ class TorchLibrary(Library):
             raise ValueError(f"has a sparse index outside its {table_rows} rows")
         return SparseRows(values, np.sort(rows << 32 | np.arange(entries)))
 
+    def check_steps_are_real(self) -> None:
+        if tracer := _active_tracer():
+            raise RuntimeError(
+                f"A gpuopt step cannot run under {tracer}, which would not see it: call step() "
+                "outside, or use torch.compile"
+            )
+
+    def is_fake(self, array: Array) -> bool:
+        return isinstance(self.local(array), FakeTensor) and _active_tracer() in (None, _FAKE)
+
     def mark_written(self, params: list[Array]) -> None:
         # So that backward through a graph built before the step raises.
         torch.autograd.graph.increment_version(params)
@@ -141,7 +172,7 @@ class TorchLibrary(Library):
 
     def is_capturing(self, device: Device) -> bool:
         if device == CPU:
-            return False
+            return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
         with self.on(device):
             return torch.cuda.is_current_stream_capturing()
 

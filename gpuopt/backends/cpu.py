@@ -28,6 +28,7 @@ class CpuEngine(Engine):
 
     def load(self, job: Job) -> list[Variant]:
         assert isinstance(job.work, Plan)
+        job.check_not_capturing()
         self._planner = job.work.planner
         self._arguments = job.work.table, self._packer.pack(job), self._isa, self.library.threads()
         return []

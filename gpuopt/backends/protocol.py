@@ -45,6 +45,11 @@ class Job:
     counts_skips: bool
     capturing: bool
 
+    def check_not_capturing(self) -> None:
+        """For the backends that run on the host."""
+        if self.capturing:
+            raise RuntimeError("A CUDA graph cannot capture the step of a parameter on the CPU")
+
 
 class Engine(abc.ABC):
     """Runs one optimizer's steps on one device."""

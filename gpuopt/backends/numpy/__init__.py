@@ -29,6 +29,7 @@ def _with_floats(group: Group) -> Rule:
 class NumpyEngine(Engine):
     def load(self, job: Job) -> list[Variant]:
         assert not isinstance(job.work, Plan)
+        job.check_not_capturing()
         self._rules = [_with_floats(group) for group in job.groups]
         self._grad_scale = np.float64(host_value("grad_scale", job.grad_scale))
         self._found_inf = host_value("found_inf", job.found_inf)
