@@ -52,7 +52,7 @@ class Dispatcher:
     def _step(self, request: Request, options: Options) -> None:
         if request.params and _is_fake(request.params[0]):
             return _create_fake_state(request)
-        for library in self.planner.seen_libraries:
+        for library in self.planner.weight_libraries:
             library.check_steps_are_real()
         requested = options.requested_backend()
         plain = requested == "numpy" or extension.missing
@@ -61,9 +61,28 @@ class Dispatcher:
         engines = [
             self._load(device, requested, request, options, planned) for device in planned.work
         ]
+        crossings = self._other_streams(engines)
+        for engine, other in crossings:
+            other.wait(engine.device)
         self._last_norm = self._global_norm(engines, request) if options.max_grad_norm else None
         with SignalsDeferred():
             self._write(request, planned, engines)
+        for engine, _ in crossings:
+            engine.library.wait(engine.device)
+
+    def _other_streams(self, engines: Sequence[Engine]) -> list[tuple[Engine, Library]]:
+        """The libraries whose arrays take part, but whose stream is not the one that we launch on.
+
+        No library can wait for another's stream on the device, so the host waits, before and after.
+        """
+        return [
+            (engine, other)
+            for engine in engines
+            for other in self.planner.seen_libraries
+            if other.name != engine.library.name
+            and other.has_streams
+            and other.stream(engine.device) != engine.library.stream(engine.device)
+        ]
 
     def _write(self, request: Request, planned: Planned, engines: Sequence[Engine]) -> None:
         """Everything has been checked by now."""
@@ -82,9 +101,9 @@ class Dispatcher:
         params = request.params
         if planned.active < len(params):
             params = [p for p, grad in zip(params, request.grads, strict=True) if grad is not None]
-        for library in self.planner.seen_libraries:
+        for library in self.planner.weight_libraries:
             own = params
-            if len(self.planner.seen_libraries) > 1:
+            if len(self.planner.weight_libraries) > 1:
                 own = [p for p in params if arrays.library_of(p).name == library.name]
             library.mark_written(own)
 

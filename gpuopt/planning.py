@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -59,15 +60,26 @@ def _numpy_dtype_code(dtype: Any) -> int:
     return table.dtype_code(dtype if isinstance(dtype, str) else dtype_name(dtype))
 
 
+def _note_and_access(seen: set[Library], array_type: Any) -> object:
+    """Native code asks once about each type that it meets, of weights, gradients or state."""
+    library = arrays.library_for(array_type)
+    if library is None:
+        return None
+    seen.add(library)
+    return library.native_access(array_type)
+
+
 class Planner:
     def __init__(self) -> None:
         self.chunk_size = table.CHUNK_SIZE
         self.libraries: dict[Device, Library] = {}
         self.seen_libraries: set[Library] = set()
+        self.weight_libraries: set[Library] = set()
         self._sparse: set[int] = set()  # Positions last bound to a sparse gradient.
         self._layout: object = None
         if not extension.missing:
-            self._native = extension.native.Planner(arrays.native_access, _numpy_dtype_code)
+            access = functools.partial(_note_and_access, self.seen_libraries)
+            self._native = extension.native.Planner(access, _numpy_dtype_code)
 
     def release(self) -> None:
         """Lets go of the arrays that the last plan points to."""
@@ -132,7 +144,7 @@ class Planner:
         for i, group, param in request.parameters(positions):
             param.library.check_steps_are_real()
             self.libraries.setdefault(param.view.device, param.library)
-            self.seen_libraries.add(param.library)
+            self.weight_libraries.add(param.library)
             tensor = Admitted(param, request.grads[i], request.states[i])
             weight = request.shared_norm.weights[i] if request.shared_norm else 1.0
             admitted[i] = Unplanned(tensor, group, shard_seed(seed, param.shard), weight)

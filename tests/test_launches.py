@@ -2,12 +2,15 @@
 
 import contextlib
 
+import numpy as np
 import pytest
 import torch
 
+import gpuopt
 from gpuopt import arrays, backends, verify
 from gpuopt.backends.gpu import GpuEngine
 from tests.support.runs import params_of, randn, run, set_grads, snapshot
+from tests.support.targets import CPU
 
 
 @contextlib.contextmanager
@@ -107,3 +110,18 @@ def test_each_variant_is_checked_once(gpu_target, monkeypatch):
         run(gpu_target.optimizer("Adam", [gpu_target.param([1.0])]), 1).backend
         == gpu_target.backend
     )
+
+
+@pytest.mark.parametrize("side_stream", [0, 7])
+def test_gradients_on_another_librarys_stream_are_waited_for(monkeypatch, side_stream):
+    """NumPy plays the second GPU library, with a current stream of its own."""
+    ours, other, events = arrays.named("torch"), arrays.named("numpy"), []
+    w = CPU.tensor([0.0])
+    optimizer = gpuopt.Optimizer(gpuopt.rules.SGD(1.0), [w], backend=CPU.backend)
+    optimizer.step([CPU.tensor([1.0])])
+    monkeypatch.setattr(other, "has_streams", True)
+    monkeypatch.setattr(other, "stream", lambda device: side_stream)
+    for library in (ours, other):
+        monkeypatch.setattr(library, "wait", lambda _, n=library.name: events.append((n, w.item())))
+    optimizer.step([np.ones(1, np.float32)])
+    assert events == ([("numpy", -1), ("torch", -2)] if side_stream else [])

@@ -43,11 +43,6 @@ def library_of(array: Array) -> Library:
     return library
 
 
-def native_access(array_type: type) -> object:
-    library = library_for(array_type)
-    return library.native_access(array_type) if library else None
-
-
 def assign(destination: Array, source: Array) -> None:
     """Copies by index, between any two libraries."""
     into, out_of = library_of(destination), library_of(source)

@@ -67,6 +67,7 @@ class SparseRows(NamedTuple):
 
 class Library(abc.ABC):
     name: str
+    has_streams = False
 
     @abc.abstractmethod
     def native_access(self, array_type: type) -> object:
@@ -142,6 +143,9 @@ class Library(abc.ABC):
 
     def stream(self, device: Device) -> int:
         return 0
+
+    def wait(self, device: Device) -> None:  # noqa: B027
+        """Blocks until the current stream is done."""
 
     def is_capturing(self, device: Device) -> bool:
         return False

@@ -8,7 +8,7 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt.arrays.base import CUDA, Array, Device, Library, Shape, View, empty_in_order
+from gpuopt.arrays.base import CPU, CUDA, Array, Device, Library, Shape, View, empty_in_order
 from gpuopt.formats import numpy_dtype
 
 
@@ -19,6 +19,7 @@ def _describe(array: Array) -> tuple[Any, ...]:
 
 class CupyLibrary(Library):
     name = "cupy"
+    has_streams = True
 
     def native_access(self, array_type: type) -> object:
         return _describe
@@ -63,7 +64,11 @@ class CupyLibrary(Library):
         return context
 
     def stream(self, device: Device) -> int:
-        return int(cupy.cuda.get_current_stream(device.number).ptr)
+        return 0 if device == CPU else int(cupy.cuda.get_current_stream(device.number).ptr)
+
+    def wait(self, device: Device) -> None:
+        with self.on(device):
+            cupy.cuda.get_current_stream().synchronize()
 
     def is_capturing(self, device: Device) -> bool:
         stream = cupy.cuda.get_current_stream(device.number)

@@ -50,6 +50,7 @@ def _check_storage(tensor: torch.Tensor) -> None:
 
 class TorchLibrary(Library):
     name = "torch"
+    has_streams = True
 
     def native_access(self, array_type: type) -> object:
         if not _holds_its_values(array_type):
@@ -169,6 +170,9 @@ class TorchLibrary(Library):
 
     def stream(self, device: Device) -> int:
         return 0 if device == CPU else int(torch.cuda.current_stream(device.number).cuda_stream)
+
+    def wait(self, device: Device) -> None:
+        torch.cuda.current_stream(device.number).synchronize()
 
     def is_capturing(self, device: Device) -> bool:
         if device == CPU:

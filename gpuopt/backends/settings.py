@@ -77,8 +77,11 @@ class SettingsPacker:
             return table.SCALAR.pack(number, 0, 0)
         if self._by_address and not isinstance(number, Real):
             number = _local(name, number)
-            view = arrays.library_of(number).view(number)
-            if view.device == self._device and view.dtype in table.NUMBER_DTYPES and view.address:
+            library = arrays.library_of(number)
+            view = library.view(number)
+            # Another library's array is written on another stream.
+            in_reach = library is self._library and view.device == self._device and view.address
+            if in_reach and view.dtype in table.NUMBER_DTYPES:
                 self.referenced.append(number)
                 return self._at(view.address, view.dtype)
             if view.device != CPU:

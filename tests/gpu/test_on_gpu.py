@@ -169,6 +169,21 @@ def test_foreign_arrays_keep_their_producers_stream_order(dtype):
         assert (w == -1).all()
 
 
+@pytest.mark.parametrize("weights", ["cupy", "torch"])
+def test_gradients_of_another_library_keep_their_stream_order(weights):
+    w, g = (torch.zeros(1 << 20, device="cuda") for _ in range(2))
+    param, grad = (cupy.from_dlpack(w), g) if weights == "cupy" else (w, Foreign(g))
+    optimizer = gpuopt.Optimizer(rules.SGD(1.0), [param])
+    optimizer.step([grad])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True):
+        torch.cuda._sleep(BUSY_CYCLES)
+        g.fill_(1)
+        optimizer.step([grad])
+        g.fill_(5)
+        assert (w == -1).all()
+
+
 def test_the_demo_reaches_torchs_loss():
     assert "backend triton" in python("-m", "examples.demo", "--steps", 50).stdout
 
