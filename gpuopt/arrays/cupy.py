@@ -56,7 +56,7 @@ class CupyLibrary(Library):
 
     def copy_from_numpy(self, destination: Array, source: NDArray[Any]) -> None:
         with destination.device:
-            uploaded = cupy.asarray(np.array(source, destination.dtype, order="C"))
+            uploaded = cupy.array(np.array(source, destination.dtype, order="C"))
             cupy.copyto(destination, uploaded)
 
     def on(self, device: Device) -> contextlib.AbstractContextManager[Any]:
@@ -76,8 +76,9 @@ class CupyLibrary(Library):
 
     def upload(self, data: bytes, device: Device) -> tuple[Array, object]:
         if not self.is_capturing(device):
-            # asarray copies through a fresh pinned buffer, and keeps it until the copy ends.
-            return cupy.asarray(np.frombuffer(data, np.uint8)), None
+            # This copies through a fresh pinned buffer, and keeps it until the copy ends.
+            # Not asarray, which on unified memory would point at `data` itself.
+            return cupy.array(np.frombuffer(data, np.uint8)), None
         pinned = cupy.cuda.alloc_pinned_memory(len(data))
         ctypes.memmove(pinned.ptr, data, len(data))
         array = cupy.empty(len(data), np.uint8)
