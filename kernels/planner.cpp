@@ -262,13 +262,14 @@ const char* Planner::add(const Tensor& t, i32 id) {
   return nullptr;
 }
 
-const char* Planner::add_gradient(const View& grad) {
+const char* Planner::add_gradient(const View& grad, i32 id) {
   Row row{};
   row.grad = grad.address;
   row.size = element_count(grad);
   row.norm_weight = 1;
   if (!is_float(grad.dtype) || !is_reachable(grad, grad.device, row.size))
     return "its gradient is misaligned or not floating-point";
+  if (row.size) read_.push_back({row.grad, row.grad + row.size * bytes_of(grad.dtype), id});
   rows_for(grad.device, {Rule::kSgd, grad.dtype, grad.dtype, grad.dtype, false, false})
       .push_back(row);
   return nullptr;
@@ -295,6 +296,7 @@ const std::vector<i32>& Planner::overlapping() {
     last_read_ = read_;
     overlaps_ = written_overlaps_;
     for (const Extent& grad : read_) {
+      if (sorted_.empty()) break;
       const Extent* last = sorted_.data();  // The last to begin before the gradient ends.
       for (size_t n = sorted_.size(); n > 1; n -= n / 2)
         last += last[n / 2].begin < grad.end ? n / 2 : 0;

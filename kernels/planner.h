@@ -68,7 +68,7 @@ class Planner {
   // Returns what is wrong with the tensor, or null once it has a row.
   const char* add(const Tensor& tensor, i32 id);
   // For a table that only serves the norm. The gradient must be dense.
-  const char* add_gradient(const View& grad);
+  const char* add_gradient(const View& grad, i32 id);
   // Counts an array in the overlap check although its tensor has no row.
   void add_written(const View& view, i32 id);
   // The ids whose byte ranges meet a written one. Interleaved views count too.

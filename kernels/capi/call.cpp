@@ -127,6 +127,24 @@ const char* add_tensor(const gpuopt_tensor& t, Rule rule, u64 seed, size_t index
   return planner.add(tensor, i32(index));
 }
 
+// The options' own outputs count too. Their ids follow the tensors'.
+void check_overlap(const gpuopt_options& o, i32 tensor_count) {
+  const char* const names[] = {"grad_norm", "skipped_steps", "workspace"};
+  const i64 workspace_bytes = i64(o.workspace_size);
+  const View outputs[] = {
+      flat(o.grad_norm.address, dtype_of(o.grad_norm.dtype), nullptr, 0),
+      flat(o.skipped_steps.address, dtype_of(o.skipped_steps.dtype), nullptr, 0),
+      flat(o.workspace, Dtype::kUint8, &workspace_bytes)};
+  // A norm that is given is only read.
+  for (int k = o.grad_norm_is_given ? 1 : 0; k < 3; ++k)
+    planner.add_written(outputs[k], tensor_count + k);
+  const auto name = [&](i32 id) {
+    return id < tensor_count ? item("tensors", id) : names[id - tensor_count];
+  };
+  if (const std::vector<i32>& ids = planner.overlapping(); !ids.empty())
+    refuse(name(ids[0]) + " and " + name(ids[1]) + " overlap in memory");
+}
+
 // `add` puts one tensor into the planner, or says what is wrong with it.
 template <class Add>
 Call plan(const gpuopt_tensor* tensors, size_t count, const gpuopt_options* given, Add add) {
@@ -142,8 +160,7 @@ Call plan(const gpuopt_tensor* tensors, size_t count, const gpuopt_options* give
     if (const char* problem = add(tensors[i], options.seed, i))
       refuse(item("tensors", i) + ": " + problem);
   }
-  if (const std::vector<i32>& ids = planner.overlapping(); !ids.empty())
-    refuse("arrays of " + item("tensors", ids[0]) + " and " + item("tensors", ids[1]) + " overlap");
+  check_overlap(options, i32(count));
 
   static const Table empty;
   const std::vector<Table>& tables = planner.finish(kDefaultChunkSize);
@@ -169,8 +186,7 @@ Call plan_step(const gpuopt_rule* rules, size_t rule_count, const gpuopt_tensor*
                                : "its rule index is out of range";
   });
   call.words.resize((sizeof(Settings) + rule_count * sizeof(Group)) / 8);
-  for (size_t r = 0; r < rule_count; ++r)
-    reinterpret_cast<Group*>(&call.settings() + 1)[r] = group_of(rules[r]);
+  for (size_t r = 0; r < rule_count; ++r) call.groups()[r] = group_of(rules[r]);
   const gpuopt_options& o = call.options;
   if (o.grad_norm_is_given && !o.grad_norm.address) refuse("grad_norm_is_given needs grad_norm");
   call.measures_norm = !o.grad_norm_is_given && (o.max_grad_norm > 0 || o.grad_norm.address);
@@ -180,9 +196,9 @@ Call plan_step(const gpuopt_rule* rules, size_t rule_count, const gpuopt_tensor*
 
 Call plan_norm(const gpuopt_tensor* tensors, size_t tensor_count, const gpuopt_options* options) {
   if (!options || !options->grad_norm.address) refuse("options->grad_norm is null");
-  return plan(tensors, tensor_count, options, [](const gpuopt_tensor& t, u64, size_t) {
+  return plan(tensors, tensor_count, options, [](const gpuopt_tensor& t, u64, size_t i) {
     const i64 size = t.size;
-    return planner.add_gradient(flat(t.grad, dtype_of(t.grad_dtype), &size));
+    return planner.add_gradient(flat(t.grad, dtype_of(t.grad_dtype), &size), i32(i));
   });
 }
 

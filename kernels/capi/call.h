@@ -22,6 +22,8 @@ struct Call {
   bool measures_norm, updates;
 
   Settings& settings() { return *reinterpret_cast<Settings*>(words.data()); }
+  Group* groups() { return reinterpret_cast<Group*>(&settings() + 1); }
+  size_t group_count() const { return (8 * words.size() - sizeof(Settings)) / sizeof(Group); }
   // Gives the norm a place, if the caller has not.
   void default_norm_to(i64 address) {
     if (!settings().norm.address) settings().norm = {0, address, i64(Dtype::kFloat64)};

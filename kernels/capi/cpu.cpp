@@ -1,12 +1,30 @@
 // The C API on host memory, and its functions that need no device.
 #include "../cpu/step.h"
 #include "../cpu/threads.h"
+#include "../prepare.h"
 #include "call.h"
 
 namespace gpuopt::capi {
 namespace {
 
+// Numbers given by address can only be checked where the host can read them.
+void check_numbers_by_address(Call& call) {
+  const auto check = [](bool valid, const std::string& name, double value) {
+    if (!valid)
+      throw Failure{GPUOPT_INVALID_ARGUMENT, name + " is out of range: " + std::to_string(value)};
+  };
+  const double scale = value_of(call.settings().grad_scale);
+  check(value_of(call.settings().found_inf) != 0 || (scale > 0 && scale < HUGE_VAL), "grad_scale",
+        scale);
+  for (size_t r = 0; r < call.group_count(); ++r) {
+    const double lr = value_of(call.groups()[r].lr);
+    // A schedule can miss zero by a rounding error.
+    check(lr > -1e-12 && lr < HUGE_VAL, "the number at rules[" + std::to_string(r) + "].lr_at", lr);
+  }
+}
+
 void run(Call call) {
+  check_numbers_by_address(call);
   double norm = 0;
   call.default_norm_to(reinterpret_cast<i64>(&norm));
   const cpu::Isa& isa = *cpu::supported_isas()[0];

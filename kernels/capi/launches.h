@@ -69,7 +69,7 @@ template <class Stream>
 void enqueue(Call call, Stream stream) {
   const Table& table = call.table;
   const i64 rows = table.rows.size(), base = reinterpret_cast<i64>(call.options.workspace);
-  const Workspace at((8 * call.words.size() - sizeof(Settings)) / sizeof(Group), rows);
+  const Workspace at(call.group_count(), rows);
   if (!base || base % 16 || call.options.workspace_size < at.size)
     throw Failure{GPUOPT_INVALID_ARGUMENT,
                   "workspace needs " + std::to_string(at.size) + " bytes, aligned to 16"};

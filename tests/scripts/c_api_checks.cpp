@@ -104,6 +104,16 @@ int main() {
   refuses(last.scales[0], nullptr, on_host, "scales are null");
   refuses(last.step.address, nullptr, on_host, "step count");
   refuses(last.weights, host.tensors[0].weights, on_host, "overlap");
+  const gpuopt_number in_weights{host.tensors[0].weights, GPUOPT_FLOAT32};
+  const gpuopt_number in_grad{const_cast<void*>(host.tensors[0].grad), GPUOPT_FLOAT32};
+  const auto norm_only = [&] { return gpuopt_grad_norm(host.tensors.data(), count, &options); };
+  refuses(options.grad_norm, in_weights, on_host, "grad_norm");
+  refuses(options.grad_norm, in_grad, norm_only, "grad_norm and tensors[0] overlap");
+  refuses(options.skipped_steps, last.step, on_host, "skipped_steps");
+  refuses(options.workspace, device.tensors[0].weights, on_device, "workspace");
+  float nan = NAN;
+  refuses(rules[1].lr_at, gpuopt_number{&nan, GPUOPT_FLOAT32}, on_host, "rules[1].lr_at");
+  refuses(options.grad_scale, gpuopt_number{&nan, GPUOPT_FLOAT32}, on_host, "grad_scale");
   refuses(options.workspace_size, 64, on_device, "workspace needs");
   refuses(device.tensors.back().weight_dtype, GPUOPT_FLOAT16, on_device, "the CUDA library takes");
   CHECK(host.memory == untouched.memory && device.memory == untouched.memory);
