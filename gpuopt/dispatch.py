@@ -1,5 +1,6 @@
 """One step, from a front end's request to the backends: plan, check, [norm], update."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -9,6 +10,7 @@ from gpuopt.backends.protocol import Backend, Engine, Job
 from gpuopt.interruptions import SignalsDeferred, StepLock
 from gpuopt.options import Options
 from gpuopt.planning import Planned, Planner, Request
+from gpuopt.skips import SkipWatcher
 from gpuopt.state import fit_entry, replace_entry
 from gpuopt.table import Variant
 
@@ -26,6 +28,7 @@ class Dispatcher:
         self._engines: dict[tuple[Device, str], tuple[Backend, Engine]] = {}
         self._status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
         self._last_norm: Array | None = None
+        self._watchers: dict[Device, SkipWatcher] = defaultdict(SkipWatcher)
         # Native code reads the plan with the GIL released.
         self._stepping = StepLock()
 
@@ -69,6 +72,8 @@ class Dispatcher:
             self._write(request, planned, engines)
         for engine, _ in crossings:
             engine.library.wait(engine.device)
+        if engines and (options.max_grad_norm or request.is_scaled):
+            self._watchers[engines[0].device].after_step(engines[0], scaled=request.is_scaled)
 
     def _other_streams(self, engines: Sequence[Engine]) -> list[tuple[Engine, Library]]:
         """The libraries whose arrays take part, but whose stream is not the one that we launch on.

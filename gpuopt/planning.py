@@ -41,6 +41,11 @@ class Request:
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
 
+    @property
+    def is_scaled(self) -> bool:
+        """Whether a loss scaler has handed over its overflow flag."""
+        return hasattr(self.found_inf, "shape")
+
     def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
         """Each position with the index of its group, and a close look at its parameter."""
         ends = list(itertools.accumulate(group.size for group in self.groups))

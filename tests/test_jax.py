@@ -1,9 +1,11 @@
 """gpuopt.jax against optax and against the array front end."""
 
+import contextlib
 import dataclasses
 import functools
 import os
 import pickle
+import time
 from pathlib import Path
 
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
@@ -159,7 +161,12 @@ def test_many_leaves_share_one_norm_and_skip_together():
         gpuopt.jax.init(rule, params, max_grad_norm=11.0),
         [None] + [jnp.full(1, 1e25)] * 121,
     )
-    params, state = step(params, [*huge[:-1], jnp.full(1, jnp.nan)], state)
+    with (
+        pytest.warns(RuntimeWarning, match="skipped a step") if ON_CPU else contextlib.nullcontext()
+    ):
+        params, state = step(params, [*huge[:-1], jnp.full(1, jnp.nan)], state)
+        jax.block_until_ready(state)
+        time.sleep(0.05)  # Lets the main thread issue it.
     params, state = step(params, huge, state)
     assert_trees_close(jnp.concatenate(params), np.array([0] + [-1] * 121))
     assert (state.skipped_steps, state.counts.tolist()) == (1, [0] + [1] * 121)

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -146,6 +147,10 @@ class Library(abc.ABC):
 
     def wait(self, device: Device) -> None:  # noqa: B027
         """Blocks until the current stream is done."""
+
+    def read_later(self, count: Array, device: Device) -> Callable[[], int | None]:
+        """Starts copying an int64 to the host. The result gives None until that is done."""
+        return count.item  # type: ignore[no-any-return]
 
     def is_capturing(self, device: Device) -> bool:
         return False

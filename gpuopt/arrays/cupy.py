@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 import cupy
@@ -69,6 +70,13 @@ class CupyLibrary(Library):
     def wait(self, device: Device) -> None:
         with self.on(device):
             cupy.cuda.get_current_stream().synchronize()
+
+    def read_later(self, count: Array, device: Device) -> Callable[[], int | None]:
+        with self.on(device):
+            host = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int64, 1).reshape(())
+            count.get(out=host, blocking=False)
+            copied = cupy.cuda.get_current_stream().record()
+        return lambda: int(host) if copied.done else None
 
     def is_capturing(self, device: Device) -> bool:
         stream = cupy.cuda.get_current_stream(device.number)

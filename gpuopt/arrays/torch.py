@@ -1,7 +1,9 @@
 """torch tensors."""
 
 import contextlib
+import ctypes
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -173,6 +175,15 @@ class TorchLibrary(Library):
 
     def wait(self, device: Device) -> None:
         torch.cuda.current_stream(device.number).synchronize()
+
+    def read_later(self, count: Array, device: Device) -> Callable[[], int | None]:
+        if device == CPU:
+            # Not `item`, so that a steady step shows no torch operation to profilers and modes.
+            return lambda: ctypes.c_int64.from_address(count.data_ptr()).value
+        host = torch.empty((), dtype=torch.int64, device="cpu", pin_memory=True)
+        host.copy_(count, non_blocking=True)
+        copied = torch.cuda.current_stream(device.number).record_event()
+        return lambda: int(host.item()) if copied.query() else None
 
     def is_capturing(self, device: Device) -> bool:
         if device == CPU:

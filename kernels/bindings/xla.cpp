@@ -133,11 +133,30 @@ auto step_signature(Binding&& binding) {
       .template Attr<ffi::Span<const int32_t>>("leaves");
 }
 
+// Runs on Python's main thread, at its next chance.
+int warn_of_a_skip(void*) {
+  const char* message =
+      "gpuopt has skipped a step, because the gradients held NaN or infinity: see skipped_steps";
+  if (PyErr_WarnEx(PyExc_RuntimeWarning, message, 1) < 0) PyErr_WriteUnraisable(nullptr);
+  return 0;
+}
+
+gpuopt_status step_and_warn(const gpuopt_rule* rules, size_t rule_count,
+                            const gpuopt_tensor* tensors, size_t tensor_count,
+                            const gpuopt_options* given) {
+  int64_t skipped = 0;
+  gpuopt_options options = *given;
+  options.skipped_steps = {&skipped, GPUOPT_INT64};
+  const gpuopt_status status = gpuopt_step(rules, rule_count, tensors, tensor_count, &options);
+  if (skipped) Py_AddPendingCall(warn_of_a_skip, nullptr);
+  return status;
+}
+
 const auto norm_on_cpu = [](auto... rest) -> ffi::Error {
   return norm<gpuopt_grad_norm>(nullptr, rest...);
 };
 const auto step_on_cpu = [](auto... rest) -> ffi::Error {
-  return step<gpuopt_step>(nullptr, rest...);
+  return step<step_and_warn>(nullptr, rest...);
 };
 XLA_FFI_DEFINE_HANDLER(kCpuNorm, norm_on_cpu, norm_signature(ffi::Ffi::Bind()));
 XLA_FFI_DEFINE_HANDLER(kCpuStep, step_on_cpu, step_signature(ffi::Ffi::Bind()));
