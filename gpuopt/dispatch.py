@@ -53,9 +53,10 @@ class Dispatcher:
                 self.planner.release()
 
     def _step(self, request: Request, options: Options) -> None:
-        if request.params and _is_fake(request.params[0]):
+        first = arrays.library_for(type(request.params[0])) if request.params else None
+        if first and first.is_fake(request.params[0]):
             return _create_fake_state(request)
-        for library in self.planner.weight_libraries:
+        for library in self.planner.weight_libraries or filter(None, [first]):
             library.check_steps_are_real()
         requested = options.requested_backend()
         plain = requested == "numpy" or extension.missing
@@ -183,15 +184,10 @@ class Dispatcher:
         return norm
 
 
-def _is_fake(array: Array) -> bool:
-    library = arrays.library_for(type(array))
-    return library is not None and library.is_fake(array)
-
-
 def _create_fake_state(request: Request) -> None:
     """All that a memory estimator needs of a step."""
     new = [i for i, grad in enumerate(request.grads) if grad is not None and not request.states[i]]
-    if not all(map(_is_fake, request.params)):
+    if not all(arrays.library_of(param).is_fake(param) for param in request.params):
         raise TypeError("the parameters mix fake tensors with real ones")
     for i, _, param in request.parameters(new):
         replace_entry(request.entry_of(i), fit_entry(param, {}))
