@@ -8,10 +8,15 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays, encodings, formats
 from gpuopt.arrays import Array
-from gpuopt.formats import LOW_BITS_KEY
+from gpuopt.formats import LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.overlap import may_be_overwritten
 from gpuopt.parameter import Parameter
 from gpuopt.state import Entry, checked_part, fit_entry, host_part, replace_entry
+
+
+def only_master(entry: Entry) -> Entry:
+    """What outlasts a change of rule."""
+    return {key: entry[key] for key in (LOW_BITS_KEY, MASTER_COPY_KEY) if key in entry}
 
 
 def read_master(param: Parameter, entry: Mapping[str, Any]) -> Array:

@@ -32,8 +32,15 @@ def _group(rule: Rule, options: Options, size: int) -> Group:
     return Group(rule, rule.lr, size, options.state_dtype, options.master_weights)
 
 
+def _family(rule: Rule) -> type[Rule]:
+    """Rules of one family, such as Adam and AdamW, can take over each other's state."""
+    return next(kind for kind in type(rule).__mro__ if Rule in kind.__bases__)
+
+
 class State:
     """What `init` returns. `entries` holds a dict of arrays for each of `paths`."""
+
+    _family: type[Rule] | None = None  # Of the rule that `entries` belong to.
 
     def __init__(self, structure: Structure, options: Options) -> None:
         self.structure, self.options = structure, options
@@ -76,7 +83,7 @@ class State:
         options = dataclasses.replace(self.options, seed=seed)
         pairs = zip(self._parameters(saved_rule, params), saved, strict=True)
         self.entries = [load_entry(param, entry) for param, entry in pairs]
-        self.options = options
+        self.options, self._family = options, _family(rule)
         if isinstance(rule.lr, Real):
             return saved_rule
         arrays.assign(rule.lr, np.array(saved_rule.lr))  # Its owner goes on changing it in place.
@@ -124,7 +131,7 @@ def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
     check_disjoint([param.name for param in found], [param.view for param in found])
     for library, device in {(param.library, param.view.device) for param in found}:
         backends.choose(state.options.requested_backend(), library, device)
-    state.entries = [fit_entry(param, {}) for param in found]
+    state.entries, state._family = [fit_entry(param, {}) for param in found], _family(rule)
     return state
 
 
@@ -139,10 +146,15 @@ def step(rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[
     weights, foreign_weights = state._leaves(params, "params", writable=True)
     gradients, foreign_gradients = state._leaves(grads, "grads", writable=False)
     groups = [_group(rule, chosen, len(weights))]
-    request = Request(
-        groups, weights, gradients, state.entries, state._name_of, state.entries.__getitem__
-    )
-    state._dispatcher.step(request, chosen)
+    entries, family = state.entries, _family(rule)
+    if state._family not in (None, family):
+        entries = [master.only_master(entry) for entry in entries]
+    request = Request(groups, weights, gradients, entries, state._name_of, entries.__getitem__)
+    try:
+        state._dispatcher.step(request, chosen)
+    finally:  # A step that raised before it wrote has left the new entries without a count.
+        if state._family is None or entries is state.entries or any("step" in e for e in entries):
+            state.entries, state._family = entries, family
     dlpack.finish_work_on(foreign_weights + foreign_gradients)
 
 

@@ -217,6 +217,26 @@ def test_a_new_rule_starts_its_own_count():
     assert w == pytest.approx(-1)
 
 
+@pytest.mark.parametrize("between", [rules.SGD(0), rules.Adagrad(0), rules.RMSprop(0)], ids=repr)
+def test_going_back_to_a_rule_does_not_inherit_the_others_count(between):
+    w = np.zeros(1, ml_dtypes.bfloat16)
+    optimizer = gpuopt.Optimizer(rules.Adam(0.1), w, master_weights=True, state_dtype="float32")
+    for rule, steps in ((rules.Adam(0.1), 3), (between, 1000), (rules.Adam(0.1), 1)):
+        optimizer.rule = rule
+        for _ in range(steps):
+            optimizer.step(np.ones(1))
+    assert optimizer.get_master_weights() == pytest.approx(-0.4)
+
+
+def test_a_step_that_raises_under_a_new_rule_keeps_the_old_state():
+    optimizer = gpuopt.Optimizer(rules.Adam(), np.zeros(1))
+    optimizer.step(np.ones(1))
+    optimizer.rule = rules.SGD()
+    with pytest.raises(ValueError, match="has shape"):
+        optimizer.step(np.ones(2))
+    assert optimizer.state.entries[0]["exp_avg"] == pytest.approx(0.1)
+
+
 def test_a_load_keeps_an_array_rate():
     optimizer = gpuopt.Optimizer(rules.SGD(rate := np.array(0.5)), np.zeros(1))
     saved, rate[...] = optimizer.state_dict(), 9
