@@ -1,8 +1,10 @@
 """Checkpoints of the array front end. docs/checkpoints.md describes the file."""
 
+import contextlib
 import dataclasses
 import json
 import os
+import shutil
 import uuid
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -74,6 +76,8 @@ def write(path: str | os.PathLike[str], saved: Mapping[str, Any]) -> None:
     partial = target.with_name(f"{target.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, partial)
             np.savez(file, **members)
             file.flush()
             os.fsync(file.fileno())

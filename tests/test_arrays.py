@@ -195,6 +195,14 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, monkeypatch):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (old, [path])
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664])
+def test_saving_over_a_file_keeps_its_mode(tmp_path, mode):
+    (path := tmp_path / "state.npz").touch()
+    path.chmod(mode)
+    trained(torch.float32, {}).save(path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
 def test_master_weights_are_set_and_formats_shown():
     w, exact = (
         np.zeros((2, 32), ml_dtypes.bfloat16),
