@@ -12,7 +12,7 @@ from gpuopt import arrays, backends, checkpoint, formats, master
 from gpuopt.admission import check_disjoint
 from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch import Dispatcher
-from gpuopt.options import Keywords, Options
+from gpuopt.options import Keywords, Options, options_from
 from gpuopt.parameter import Group, Parameter, naming
 from gpuopt.planning import Request
 from gpuopt.rules import Number, Rule
@@ -124,7 +124,7 @@ class State:
 
 def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
     """Fresh state for an array, or for lists, tuples and dicts of them."""
-    state = State(Structure(params), Options(**options))
+    state = State(Structure(params), options_from("gpuopt.init", options))
     found = state._parameters(rule, params)
     if not found:
         raise ValueError("params holds no arrays")
@@ -142,7 +142,9 @@ def step(rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[
     """
     if not isinstance(state, State):
         raise TypeError(f"state must come from gpuopt.init, not be a {type(state).__name__}")
-    chosen = dataclasses.replace(state.options, **options) if options else state.options
+    chosen = (
+        options_from("gpuopt.step", vars(state.options) | options) if options else state.options
+    )
     weights, foreign_weights = state._leaves(params, "params", writable=True)
     gradients, foreign_gradients = state._leaves(grads, "grads", writable=False)
     groups = [_group(rule, chosen, len(weights))]
@@ -163,6 +165,7 @@ class Optimizer:
 
     def __init__(self, rule: Rule, params: Tree, **options: Unpack[Keywords]) -> None:
         self.rule, self.params = rule, params
+        options_from(type(self).__name__, options)
         self.state = init(rule, params, **options)
 
     def step(self, grads: Tree) -> None:

@@ -251,3 +251,11 @@ def test_a_load_keeps_an_array_rate():
     optimizer.load_state_dict(saved)
     assert optimizer.lr is rate
     assert rate == 0.5
+
+
+def test_an_unknown_keyword_is_blamed_on_what_was_called():
+    rule, w = rules.SGD(), np.ones(1)
+    with pytest.raises(TypeError, match=r"^Optimizer\b.*'max_norm'"):
+        gpuopt.Optimizer(rule, w, max_norm=1)
+    with pytest.raises(TypeError, match=r"^gpuopt\.step\b.*'max_norm'"):
+        gpuopt.step(rule, w, w, gpuopt.init(rule, w), max_norm=1)

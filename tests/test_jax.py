@@ -273,6 +273,7 @@ def test_bad_input_is_named():
             rules.Adam(eps=jnp.array(0.1)), params, params, state
         ),
         r"params\['n'\] has dtype int32": lambda: gpuopt.jax.init(rule, {"n": jnp.arange(3)}),
+        r"gpuopt.jax.init.*'max_norm'": lambda: gpuopt.jax.init(rule, params, max_norm=1),
         "backend='triton'": lambda: gpuopt.jax.init(rule, params, backend="triton"),
     }
     for message, attempt in attempts.items():

@@ -13,7 +13,7 @@ from gpuopt import encodings, formats
 from gpuopt.formats import EIGHT_BIT, Buffer, Format
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
-from gpuopt.options import Keywords, Options
+from gpuopt.options import Keywords, Options, options_from
 from gpuopt.parameter import naming
 from gpuopt.rules import Rule
 from gpuopt.trees import Tree
@@ -94,7 +94,7 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
 
 def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
     """Fresh state for a pytree of parameters, placed like them."""
-    chosen = Options(**options)
+    chosen = options_from("gpuopt.jax.init", options)
     _check(rule, chosen)
     names, leaves, structure = _named_leaves(params)
     entries = []
@@ -158,7 +158,7 @@ def step(
     """
     if not isinstance(state, State):
         raise TypeError(f"state must come from gpuopt.jax.init, not be a {type(state).__name__}")
-    chosen = dataclasses.replace(state.options, **options)
+    chosen = options_from("gpuopt.jax.step", vars(state.options) | options)
     _check(rule, chosen)
     names, weights, structure = _named_leaves(params)
     if (state.counts.dtype, state.counts.shape) != (jnp.int32, (len(weights),)):
