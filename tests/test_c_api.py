@@ -66,6 +66,27 @@ def test_the_c_example_gives_the_reference_numbers(cpu_build):
     assert "python" not in call("ldd", cpu_build / "minimize")
 
 
+def test_the_default_rules_are_pythons(cpu_build):
+    prefix, program = cpu_build.parent / "prefix", cpu_build / "defaults"
+    checks = []
+    for name in gpuopt.rules.__all__:
+        if name in ("Rule", "SparseAdam"):
+            continue
+        numbers = vars(getattr(gpuopt.rules, name)())
+        numbers |= zip(("beta1", "beta2"), numbers.pop("betas", ()), strict=False)
+        checks += [
+            f"assert(gpuopt_default_rule(GPUOPT_{name.upper()}).{key} == {value});"
+            for key, value in numbers.items()
+            if not isinstance(value, bool) and key != "initial_accumulator_value"
+        ]
+    lines = ["#include <assert.h>", "#include <gpuopt.h>", "int main(void) {", *checks, "}"]
+    (source := program.with_suffix(".c")).write_text("\n".join(lines))
+    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgpuopt"]
+    call("gcc", f"-I{prefix}/include", source, *libraries, "-o", program)
+    assert len(checks) > 20
+    call(program)
+
+
 def test_errors_and_the_cuda_launch_sequence_on_the_host(cpu_build):
     kernels, library, program = (
         SOURCE / "kernels",

@@ -28,10 +28,9 @@ def test_a_pages_code_runs(page, tmp_path):
         "XLA_FLAGS": "--xla_force_host_platform_device_count=2",
         "JAX_PLATFORMS": "cpu",
     }
-    assert (
-        python(*torchrun * (page.stem == "distributed"), script, cwd=tmp_path, env=env).returncode
-        == 0
-    )
+    launcher = torchrun if page.stem == "distributed" else []
+    result = python(*launcher, script, cwd=tmp_path, env=env, check=False)
+    assert result.returncode == 0, result.stderr[-6000:]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -113,9 +113,7 @@ class Program:
 
     def replace_state(self):
         p, q = self.random.choice(self._pairs())
-        if keys := sorted(
-            self.ours.state.get(p, {}).keys() & self.theirs.state.get(q, {}).keys()
-        ):
+        if keys := sorted(self.ours.state.get(p, {}).keys() & self.theirs.state.get(q, {}).keys()):
             key = self.random.choice(keys)
             value = self.theirs.state[q][key]
             # Growing an unsigned moment, or shrinking a mean, keeps a variance positive.

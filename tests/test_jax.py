@@ -23,6 +23,7 @@ from jax.sharding import PartitionSpec as P
 import gpuopt
 import gpuopt.jax
 from gpuopt import _xla, rules
+from tests.support.cases import each_rule
 
 ON_CPU = jax.default_backend() == "cpu"
 SHAPES = {"w": (8, 64), "layers": [(5,), (), (0, 3)]}
@@ -100,9 +101,10 @@ def test_results_match_optax_with_clipping(rule, peer):
     [
         rules.AdamW(),
         rules.Adam(amsgrad="inplace", maximize=True),
-        rules.Adagrad(initial_accumulator_value=0.3),
+        rules.Adagrad(initial_accumulator_value=0.3, lr_decay=0.5),
+        rules.SGD(momentum=0.9, dampening=0.5),
     ],
-    ids=["AdamW", "in place", "Adagrad"],
+    ids=["AdamW", "in place", "Adagrad", "momentum"],
 )
 def test_a_traced_rate_in_every_format_follows_the_array_front_end(rule, dtype, options):
     params = jax.tree.leaves(random_tree(0, dtype))
@@ -127,6 +129,18 @@ def test_a_traced_rate_in_every_format_follows_the_array_front_end(rule, dtype, 
     assert_trees_close(
         gpuopt.jax.master_weights(params, state), reference.get_master_weights(), tolerance
     )
+
+
+@each_rule()
+def test_every_option_of_every_rule_reaches_the_kernel(name, arguments):
+    rule, params = getattr(rules, name)(**arguments), jax.tree.leaves(random_tree(0))
+    reference = gpuopt.Optimizer(rule, [np.array(p) for p in params], backend="numpy")
+    state, step = gpuopt.jax.init(rule, params), jax.jit(functools.partial(gpuopt.jax.step, rule))
+    for seed in (1, 2, 3):
+        grads = [g / seed**2 for g in jax.tree.leaves(random_tree(seed))]
+        params, state = step(params, grads, state)
+        reference.step([np.asarray(g) for g in grads])
+    assert_trees_close(params, reference.params)
 
 
 def test_donated_buffers_are_updated_in_place_and_others_are_left_alone():

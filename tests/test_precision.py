@@ -6,7 +6,7 @@ import torch
 
 import gpuopt
 from gpuopt import formats, rules
-from tests.support.cases import RULES, each_format, each_rule
+from tests.support.cases import ONE_PER_KERNEL, each_format, each_rule
 from tests.support.runs import params_of, randn, run
 
 
@@ -45,7 +45,7 @@ def test_centered_rmsprop_on_bf16_parameters_stays_finite(target):
     assert optimizer.state_dtypes() == {p: "float32"}
 
 
-@each_rule(RULES[2::4])
+@each_rule(ONE_PER_KERNEL)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_master_equals_an_fp32_run(target, name, arguments, dtype):
     narrow = target.param(randn(1100), dtype)

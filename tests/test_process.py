@@ -87,13 +87,23 @@ def test_torchs_thread_count_is_followed(threads):
 @pytest.mark.parametrize("backend", ["cpu", "numpy"])
 def test_a_step_allocates_nothing_in_proportion_to_the_model(backend):
     script(f"""
-        import resource, ml_dtypes, numpy, gpuopt
+        import pathlib, re, ml_dtypes, numpy, gpuopt
+
+        def growth_in_kb(work):
+            def read(key):
+                status = pathlib.Path("/proc/self/status").read_text()
+                return int(re.search(key + r":\\s+(\\d+)", status)[1])
+
+            pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
+            before = read("VmRSS")
+            work()
+            return read("VmHWM") - before
+
         w, g = (numpy.ones((8192, 2048), ml_dtypes.bfloat16) for _ in range(2))
         options = dict(state_dtype="8bit", max_grad_norm=1.0, backend="{backend}")
         optimizer = gpuopt.Optimizer(gpuopt.rules.AdamW(), [w], **options)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        optimizer.step([g])
-        grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+        grown = growth_in_kb(lambda: optimizer.step([g]))
+        assert growth_in_kb(w.copy) > 30_000, "a copy would not show"
         assert grown < 12_000, f"{{grown}} kB for 32,768 kB of weights"
     """)
 

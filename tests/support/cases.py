@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from gpuopt import rules
+
 # Every option that torch has too.
 TORCH_RULES = [
     ("SGD", {"lr": 0.1}),
@@ -38,6 +40,13 @@ TEXTBOOK_RULES = [
     ("Adam", {"lr": 0.1, "betas": (0.9, 0.5), "amsgrad": "inplace"}),
 ]
 RULES = TORCH_RULES + TEXTBOOK_RULES
+ONE_PER_KERNEL = list(
+    {
+        getattr(rules, name)(**arguments).kernel: (name, arguments)
+        for name, arguments in TORCH_RULES
+    }.values()
+)
+assert len(ONE_PER_KERNEL) == len(rules.Kernel)
 
 FORMATS = {
     "fp64": (torch.float64, {}),
@@ -52,11 +61,11 @@ FORMATS = {
 }
 
 
-def each_rule(rules=RULES):
+def each_rule(chosen=RULES):
     ids = [
-        "-".join([name, *(key for key in arguments if key != "lr")]) for name, arguments in rules
+        "-".join([name, *(key for key in arguments if key != "lr")]) for name, arguments in chosen
     ]
-    return pytest.mark.parametrize(("name", "arguments"), rules, ids=ids)
+    return pytest.mark.parametrize(("name", "arguments"), chosen, ids=ids)
 
 
 def each_format(*names):
