@@ -1,8 +1,10 @@
 """A wheel, an sdist and a git URL, each in a clean environment. `make test-packages` runs these."""
 
+import os
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
@@ -31,16 +33,30 @@ def checkout(tmp_path_factory):
     return folder
 
 
+def repaired(wheel, folder):
+    """The wheel as it would be published."""
+    settings = tomllib.loads((SOURCE / "pyproject.toml").read_text())["tool"]["cibuildwheel"]
+    command = settings["linux"]["repair-wheel-command"].format(dest_dir=folder / "out", wheel=wheel)
+    call(sys.executable, "-m", "venv", folder)
+    call(folder / "bin/python", "-m", "pip", "install", "auditwheel", "patchelf")
+    call("env", f"PATH={folder}/bin:{os.environ['PATH']}", *command.split())
+    (wheel,) = (folder / "out").iterdir()
+    return wheel
+
+
 def requirements_for(kind, checkout, folder):
     if kind == "git":
         # Python 3.11's pip cannot put extras before a file URL.
         return [f"git+{checkout.as_uri()}", "cupy-cuda13x", "nvidia-cuda-nvrtc==13.0.*"]
     call(sys.executable, "-m", "build", f"--{kind}", "--outdir", folder, checkout)
     (built,) = folder.iterdir()
-    if kind == "wheel":
-        names = zipfile.ZipFile(built).namelist()
-        assert {name.split("/")[0].split("-")[0] for name in names} == {"gpuopt"}
-        assert {"gpuopt/py.typed", "gpuopt/device_sources/cuda/kernels.cuh"} <= set(names)
+    if kind == "sdist":
+        return [f"{built}[cupy-cuda12]"]
+    built = repaired(built, folder / "repair")
+    names = zipfile.ZipFile(built).namelist()
+    # A bundled library, such as a second libgomp, would lie in gpuopt.libs.
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"gpuopt"}
+    assert {"gpuopt/py.typed", "gpuopt/device_sources/cuda/kernels.cuh"} <= set(names)
     return [f"{built}[cupy]"]
 
 

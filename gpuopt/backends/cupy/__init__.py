@@ -1,5 +1,6 @@
 """The CuPy backend: kernels/cuda, compiled by NVRTC and launched through CuPy."""
 
+import sys
 from types import SimpleNamespace
 
 from gpuopt import extension
@@ -8,6 +9,21 @@ from gpuopt.arrays.base import CUDA
 from gpuopt.backends.cupy.compiler import compile_kernel, kernel_name
 from gpuopt.backends.gpu import Arguments, GpuBackend, Launcher, Stage
 from gpuopt.table import Variant
+
+# By CUDA's major version: the packages of CuPy and of NVRTC.
+_PACKAGES = {
+    13: ("cupy-cuda13x", "nvidia-cuda-nvrtc"),
+    12: ("cupy-cuda12x", "nvidia-cuda-nvrtc-cu12"),
+}
+
+
+def _install_advice() -> str:
+    """A CUDA build of torch pins NVIDIA's packages, so CuPy must be for the same CUDA."""
+    torch_cuda = getattr(sys.modules.get("torch.version"), "cuda", None) or ""
+    majors = [major for major in _PACKAGES if torch_cuda.startswith(f"{major}.")] or _PACKAGES
+    return " or ".join(
+        f"`pip install {' '.join(_PACKAGES[major])}` for CUDA {major}" for major in majors
+    )
 
 
 class CupyBackend(GpuBackend):
@@ -19,12 +35,19 @@ class CupyBackend(GpuBackend):
         try:
             import cupy
 
-            cupy.cuda.nvrtc.getVersion()
-            cupy.cuda.runtime.getDeviceCount()
+            major, minor = cupy.cuda.nvrtc.getVersion()
+            known = cupy.cuda.nvrtc.getSupportedArchs()
+            architecture = int(cupy.cuda.Device(device.number).compute_capability)
         except ImportError as error:
-            return f"{error}; install CuPy with `pip install cupy-cuda13x nvidia-cuda-nvrtc`"
+            return f"{error}; install CuPy with {_install_advice()}"
         except Exception as error:  # CuPy has several error types for a missing driver or NVRTC.
-            return f"{error}; it needs an NVIDIA driver and `pip install nvidia-cuda-nvrtc`"
+            return f"{error}; it needs an NVIDIA driver, and {_install_advice()}"
+        if architecture not in known:
+            needed = "an older" if architecture < min(known) else "a newer"
+            return (
+                f"NVRTC {major}.{minor} cannot compile for this GPU (sm_{architecture}); "
+                f"install {needed} NVRTC, with the CuPy for its CUDA"
+            )
         return extension.missing
 
     def build(self, stage: Stage, variant: Variant | None, device: Device) -> Launcher:
