@@ -29,6 +29,11 @@ def naming(subject: str) -> Iterator[None]:
         raise type(error)(f"{subject} {error}") from error
 
 
+def is_under_fsdp1(array: Array) -> bool:
+    """FSDP1's shards are plain flat tensors, known only by this mark."""
+    return getattr(array, "_fsdp_flattened", False)
+
+
 class Parameter:
     def __init__(self, name: str, array: Array, group: Group) -> None:
         self.name, self.array, self.rule = name, array, group.rule
@@ -45,13 +50,16 @@ class Parameter:
             self.order = dense_order or natural
             # An empty shard has no layout of its own, so a DTensor's global one decides.
             contiguous = array.is_contiguous() if cuts else dense_order == natural
-            blocks = formats.holds_blocks(self.shape, contiguous=contiguous, sharded=bool(cuts))
+            sharded = bool(cuts) or is_under_fsdp1(array)
+            blocks = formats.holds_blocks(self.shape, contiguous=contiguous, sharded=sharded)
             self.format = formats.choose_format(
                 group.rule, self.view.dtype, group.state_dtype, group.master_weights, blocks=blocks
             )
             if self.format.state == formats.EIGHT_BIT:
                 self.order = natural
                 _check_cuts_keep_blocks(self.shape, cuts)
+            if is_under_fsdp1(array):
+                _check_fsdp1_can_save(self.format)
             if not self.view.writable:
                 raise ValueError("is read-only, but a step updates it in place")
             if dense_order is None and _overlaps_itself(self.view):
@@ -91,6 +99,15 @@ def _overlaps_itself(view: arrays.View) -> bool:
             return True
         reach += stride * (size - 1)
     return False
+
+
+def _check_fsdp1_can_save(format: formats.Format) -> None:
+    """It gathers state as arrays of one dtype, each with an element for each weight."""
+    if format.master and (format.weight, format.state) != ("float16", "float32"):
+        raise ValueError(
+            f"is under FSDP1, which cannot save master_weights for {format.weight} weights with "
+            f"{format.state} state: use FSDP2, or float32 weights with FSDP1's mixed precision"
+        )
 
 
 def _check_cuts_keep_blocks(shape: Shape, cuts: dict[int, int]) -> None:

@@ -1,26 +1,35 @@
-"""DDP, ZeRO, FSDP2, tensor parallelism and resharded checkpoints, in real processes over gloo."""
+"""DDP, ZeRO, FSDP, tensor parallelism and resharded checkpoints, in real processes over gloo."""
 
 import functools
 
 import pytest
 
-from tests.scripts.distributed import CHECKS
+from tests.scripts import distributed, shardings, shared_norm
 from tests.support import ranks
 
-pytestmark = pytest.mark.xdist_group("distributed")
+CASES = [
+    pytest.param(
+        script.__name__,
+        world,
+        check.__name__,
+        id=f"{world}-{check.__name__}",
+        marks=pytest.mark.xdist_group(script.__name__),
+    )
+    for script in (distributed, shardings, shared_norm)
+    for world, checks in script.CHECKS.items()
+    for check in checks
+]
 
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    return functools.cache(lambda world: ranks.launch("tests.scripts.distributed", world, folder))
+    folder = functools.cache(tmp_path_factory.mktemp)
+    return functools.cache(lambda script, world: ranks.launch(script, world, folder(script)))
 
 
-@pytest.mark.parametrize(
-    ("world", "check"), [(world, check.__name__) for world in CHECKS for check in CHECKS[world]]
-)
-def test_on_ranks(outcomes, world, check):
+@pytest.mark.parametrize(("script", "world", "check"), CASES)
+def test_on_ranks(outcomes, script, world, check):
     if check == "load_checkpoints":
-        assert outcomes(2)["save_checkpoints"] is None
-    failure = outcomes(world).get(check, "not reached")
+        assert outcomes(script, 2)["save_checkpoints"] is None
+    failure = outcomes(script, world).get(check, "not reached")
     assert failure is None, failure

@@ -1,5 +1,7 @@
 """DTensors: torch tensors spread over ranks. Kernels only ever see the local shard."""
 
+import math
+
 import torch
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -54,7 +56,7 @@ class DTensorLibrary(TorchLibrary):
     def shards(self, param: Array) -> tuple[int, dict[int, int]]:
         mesh = param.device_mesh
         coordinate = mesh.get_coordinate() or [0] * mesh.ndim
-        index, cuts = 0, dict[int, int]()
+        index, parts, cuts = 0, dict[int, int](), dict[int, int]()
         for axis, placement in enumerate(param.placements):
             if placement.is_partial():
                 raise ValueError(
@@ -62,7 +64,11 @@ class DTensorLibrary(TorchLibrary):
                 )
             if not placement.is_replicate():
                 index = index * mesh.size(axis) + coordinate[axis]
-                cuts[placement.dim] = cuts.get(placement.dim, 1) * mesh.size(axis)
+                dim = placement.dim % param.ndim
+                parts[dim] = parts.get(dim, 1) * mesh.size(axis)
+                # A strided shard is several separate pieces.
+                pieces = parts[dim] * int(getattr(placement, "split_factor", 1))
+                cuts[dim] = math.lcm(cuts.get(dim, 1), pieces)
         return index, cuts
 
 

@@ -1,6 +1,7 @@
 """The global gradient norm when ranks hold different gradients. See docs/distributed.md."""
 
 import functools
+import itertools
 import math
 import operator
 import sys
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gpuopt import arrays
+from gpuopt.parameter import is_under_fsdp1
 from gpuopt.planning import SharedNorm
 
 
@@ -35,10 +37,16 @@ def _mesh_span(mesh: Any) -> _Span:
     return _Span(ranks, mesh.get_all_groups())
 
 
+def _agreed_order(span: _Span) -> tuple[int, int, list[str]]:
+    """Ranks may list their parameters in any order, but must reduce in the same one."""
+    stride = min((b - a for a, b in itertools.pairwise(sorted(span.ranks))), default=0)
+    return -len(span.ranks), stride, [group.group_name for group in span.groups]
+
+
 def _independent(spans: Sequence[_Span]) -> list[_Span]:
     """Drops each span that lies inside another. The rest must cross only at this rank."""
     kept: list[_Span] = []
-    for span in sorted(spans, key=lambda span: -len(span.ranks)):
+    for span in sorted(spans, key=_agreed_order):
         if any(span.ranks <= other.ranks for other in kept):
             continue
         for other in kept:
@@ -55,15 +63,30 @@ def _size(spans: Sequence[_Span]) -> int:
     return math.prod(len(span.ranks) for span in spans)
 
 
-def _combine(groups: Sequence[Any], norm: torch.Tensor, found_inf: Any) -> None:
+def _shard_count(param: Any) -> int:
+    placements = enumerate(param.placements)
+    return math.prod(param.device_mesh.size(k) for k, p in placements if not p.is_replicate())
+
+
+def _device_type(group: Any) -> str | None:
+    """Where ranks meet, or None if one backend serves every device.
+
+    Only the group may decide: a rank's norm is on the CPU under offload, whatever the others' is.
+    """
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+    if backends.get("cpu") == backends.get("cuda"):
+        return None
+    return "cuda" if "cuda" in backends else "cpu"
+
+
+def _combine(groups: Sequence[tuple[Any, str | None]], norm: torch.Tensor, found_inf: Any) -> None:
     squares = norm.square()
     if isinstance(found_inf, torch.Tensor):  # One rank's overflow must make all of them skip.
         overflowed = arrays.library_of(found_inf).local(found_inf).reshape(()) != 0
         squares.masked_fill_(overflowed.to(squares.device), math.inf)
-    for group in groups:
-        # NCCL takes only GPU tensors, and FSDP2's offload leaves the norm on the CPU.
-        if not squares.is_cuda and "cpu:" not in dist.get_backend_config(group):
-            squares = squares.cuda()
+    for group, device_type in groups:
+        if device_type not in (None, squares.device.type):
+            squares = squares.to(device_type)
         dist.all_reduce(squares, group=group)
     norm.copy_(squares.sqrt_())
 
@@ -92,6 +115,14 @@ def _ask_for_clip_group() -> ValueError:
     )
 
 
+def _holds_fsdp1_shards(params: Sequence[Any]) -> bool:
+    """FSDP1 shards unless its strategy is NO_SHARD, under which parameters keep their shape."""
+    managed = list(filter(is_under_fsdp1, params))
+    if flat := [p for p in managed if hasattr(p, "_unpadded_unsharded_size")]:
+        return any(p.shape != p._unpadded_unsharded_size for p in flat)
+    return bool(managed) and all(p.ndim == 1 for p in managed)
+
+
 def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm | None:
     """Every rank adds its squares, a replica's divided by the number of copies."""
     meshes = [_mesh_of(param) for param in params]
@@ -101,23 +132,29 @@ def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm |
     if clip_group is None:
         if mesh_ranks < dist.get_world_size():
             raise _ask_for_clip_group()
-    elif clip_group != "local":
+    elif clip_group == "local":
+        if _holds_fsdp1_shards(params):
+            raise ValueError(
+                "clip_group='local' would clip each of FSDP1's shards by its own norm: pass "
+                "'world', or the process group that it shards over"
+            )
+    else:
         group = dist.group.WORLD if clip_group == "world" else clip_group
         ranks = frozenset(dist.get_process_group_ranks(group))
-        spans = _independent([*spans, _Span(ranks, [group])])
+        across = _Span(ranks, [group])
+        spans = _independent([*(span for span in spans if not span.ranks <= ranks), across])
+        # Last, since the group's other ranks may have other meshes, or none.
+        spans.sort(key=lambda span: span is across)
         # A plain tensor differs between the group's ranks, and is copied across the others.
         plain_weight = len(ranks) / _size(spans)
     if _size(spans) == 1:
         return None
     weights = [
-        plain_weight
-        if mesh is None
-        else math.prod(arrays.library_of(p).shards(p)[1].values()) / mesh_ranks
+        plain_weight if mesh is None else _shard_count(p) / mesh_ranks
         for p, mesh in zip(params, meshes, strict=True)
     ]
-    return SharedNorm(
-        weights, functools.partial(_combine, [g for span in spans for g in span.groups])
-    )
+    groups = [(group, _device_type(group)) for span in spans for group in span.groups]
+    return SharedNorm(weights, functools.partial(_combine, groups))
 
 
 class SharedNormCache:
