@@ -43,6 +43,7 @@ def make_trainer(folder: Path, steps: int) -> Trainer:
         str(folder),
         max_steps=steps,
         per_device_train_batch_size=2,
+        optim="adamw_8bit",
         learning_rate=2e-5,
         weight_decay=0.01,
         max_grad_norm=1.0,
@@ -58,7 +59,7 @@ def make_trainer(folder: Path, steps: int) -> Trainer:
     trainer = Trainer(
         model, arguments, train_dataset=[{"input_ids": x, "labels": x} for x in windows]
     )
-    return use_gpuopt(trainer, state_dtype="8bit")
+    return use_gpuopt(trainer)
 
 
 def main() -> None:

@@ -1,63 +1,28 @@
 """The real Trainer, accelerate and Lightning, on a GPU if there is one."""
 
+import math
+
 import lightning
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import TrainerCallback
+from transformers.training_args import OptimizerNames
 
 import gpuopt.optim
+from gpuopt.integrations.trainer_optim import SERVED
 from gpuopt.integrations.transformers import use_gpuopt
 from tests.support.cases import each_format
 from tests.support.runs import assert_params_close, randn, raw
 from tests.support.targets import HAS_GPU
-
-TOKENS = torch.randint(64, (32, 8), generator=torch.Generator().manual_seed(0))
+from tests.support.trainers import logged, trainer, two_rates
 
 
 @pytest.fixture(autouse=True)
 def fresh_accelerate():
     yield
     AcceleratorState._reset_state(reset_partial_state=True)
-
-
-def trainer(folder, dtype=torch.float32, **arguments):
-    torch.manual_seed(0)
-    model = GPT2LMHeadModel(
-        GPT2Config(
-            vocab_size=64,
-            n_positions=8,
-            n_embd=32,
-            n_layer=1,
-            n_head=2,
-            bos_token_id=0,
-            eos_token_id=0,
-        )
-    )
-    settings = TrainingArguments(
-        folder,
-        max_steps=4,
-        per_device_train_batch_size=4,
-        learning_rate=0.01,
-        adam_beta1=0.7,
-        adam_beta2=0.8,
-        adam_epsilon=1e-4,
-        weight_decay=0.3,
-        logging_steps=1,
-        save_steps=2,
-        use_cpu=not HAS_GPU,
-        disable_tqdm=True,
-        optim="adamw_torch",
-        **arguments,
-    )
-    return Trainer(
-        model.to(dtype), settings, train_dataset=[{"input_ids": x, "labels": x} for x in TOKENS]
-    )
-
-
-def logged_norms(finished):
-    return [entry["grad_norm"] for entry in finished.state.log_history if "loss" in entry]
 
 
 @pytest.mark.parametrize(
@@ -74,8 +39,8 @@ def test_trainer_follows_its_arguments_and_clips_once_in_the_kernel(
     ours = use_gpuopt(trainer(tmp_path, **arguments))
     ours.train()
     assert isinstance(ours.optimizer.optimizer, gpuopt.optim.AdamW)
-    assert logged_norms(ours) == pytest.approx(logged_norms(theirs), rel=1e-4)
-    assert min(logged_norms(ours)) > 0.2
+    assert logged(ours, "grad_norm") == pytest.approx(logged(theirs, "grad_norm"), rel=1e-4)
+    assert min(logged(ours, "grad_norm")) > 0.2
     assert_params_close(ours.optimizer, theirs.optimizer, 1e-5)
 
 
@@ -97,23 +62,154 @@ def test_a_trainer_with_its_own_optimizer_is_refused(tmp_path):
         use_gpuopt(configured)
 
 
+def assert_trains_alike(ours, theirs):
+    ours.train()
+    theirs.train()
+    assert isinstance(ours.optimizer.optimizer, gpuopt.optim.FusedOptimizer)
+    assert logged(ours, "learning_rate") == logged(theirs, "learning_rate")
+    assert_params_close(ours.optimizer, theirs.optimizer, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optim", "optim_args"),
+    [
+        ("adamw_torch_fused", None),
+        ("sgd", None),
+        ("sgd", "momentum=0.9, nesterov=True, weight_decay=0.5"),
+        ("sgd", "momentum=0.9,dampening=0.5,nesterov=false"),
+        ("adagrad", "lr_decay=0.1,eps=1e-3"),
+        ("rmsprop", "momentum=0.5,alpha=0.9,eps=1e-3,centered=yes"),
+    ],
+)
+def test_trainers_optim_steps_as_it_does_without_gpuopt(tmp_path, optim, optim_args):
+    ours, theirs = (trainer(tmp_path, optim=optim, optim_args=optim_args) for _ in range(2))
+    assert_trains_alike(use_gpuopt(ours), theirs)
+
+
+@pytest.mark.parametrize("optim", [name.value for name in OptimizerNames])
+def test_each_optim_gets_its_rule_and_bits_or_is_refused_by_name(tmp_path, optim):
+    configured = trainer(tmp_path, torch.bfloat16, optim=optim)
+    if optim not in SERVED:
+        with pytest.raises(ValueError, match=f"optim='{optim}'"):
+            use_gpuopt(configured)
+        return
+    optimizer = use_gpuopt(configured).create_optimizer()
+    assert type(optimizer).__name__.lower() in optim.split("_")
+    wide = "32bit" in optim or optim in ("rmsprop_bnb", "sgd")
+    expected = "8bit" if "8bit" in optim else "float32" if wide else "bfloat16"
+    assert optimizer.state_dtypes()[configured.model.lm_head.weight] == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ({"optim": "sgd", "optim_args": "momentun=0.9"}, {}, "has 'momentun'"),
+        ({"optim": "sgd", "optim_args": "momentum"}, {}, "must be a number"),
+        ({"optim": "sgd", "optim_args": "nesterov=on"}, {}, "must be true or false"),
+        ({"optim": "adamw_torch_8bit", "optim_args": "block_size=64"}, {}, "has 'block_size'"),
+        ({"optim": "adamw_8bit"}, {"optimizer": gpuopt.optim.SGD}, "contradicts"),
+    ],
+)
+def test_arguments_that_would_be_ignored_are_refused(tmp_path, arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        use_gpuopt(trainer(tmp_path, **arguments), **options)
+
+
+def test_a_class_replaces_trainers_default(tmp_path):
+    ours = trainer(tmp_path, optim="adamw_torch_fused")
+    theirs = trainer(tmp_path, optim="sgd", optim_args="momentum=0.5")
+    assert_trains_alike(use_gpuopt(ours, gpuopt.optim.SGD, momentum=0.5), theirs)
+
+
+@pytest.mark.parametrize("way", ["list", "function", "argument", "attribute", "class"])
+def test_trainer_takes_the_users_groups_or_optimizer(tmp_path, way):
+    settings = {"lr": 0.01, "betas": (0.7, 0.8), "eps": 1e-4, "weight_decay": 0.3}
+    ours, theirs = (trainer(tmp_path, max_grad_norm=0.2) for _ in range(2))
+    theirs.optimizer = torch.optim.AdamW(two_rates(theirs.model), **settings)
+    finished = gpuopt.optim.AdamW(two_rates(ours.model), **settings)
+    if way == "attribute":
+        ours.optimizer = finished
+    elif way == "class":
+        ours.optimizer_cls_and_kwargs = type(finished), settings | {"params": two_rates(ours.model)}
+    options = {
+        "list": {"groups": two_rates(ours.model)},
+        "function": {"groups": two_rates},
+        "argument": {"optimizer": finished},
+    }
+    assert_trains_alike(use_gpuopt(ours, **options.get(way, {})), theirs)
+
+
+def test_keywords_for_a_finished_optimizer_are_refused(tmp_path):
+    ours = trainer(tmp_path)
+    with pytest.raises(ValueError, match="already configured"):
+        use_gpuopt(ours, gpuopt.optim.SGD(ours.model.parameters()), state_dtype="8bit")
+
+
+def test_groups_of_a_model_that_was_replaced_are_refused(tmp_path):
+    ours = use_gpuopt(trainer(tmp_path), groups=two_rates(trainer(tmp_path).model))
+    with pytest.raises(ValueError, match="none of the model's parameters"):
+        ours.train()
+
+
+class Overflow(TrainerCallback):
+    """Makes the gradient of the second step infinite."""
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        factor = math.inf if state.global_step == 1 else 1
+        self.hook = model.lm_head.weight.register_hook(lambda grad: grad * factor)
+
+    def on_step_end(self, *args, **kwargs):
+        self.hook.remove()
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+def test_trainers_log_counts_the_skips_between_its_lines(tmp_path):
+    ours = use_gpuopt(trainer(tmp_path, logging_steps=4))
+    ours.add_callback(Overflow)
+    ours.train()
+    assert logged(ours, "skipped_steps") == [1]
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_torch_fused"])
+def test_trainer_under_a_loss_scaler_skips_and_schedules_as_with_torch(tmp_path, optim):
+    ours, theirs = (trainer(tmp_path, optim=optim, max_grad_norm=0.2) for _ in range(2))
+    for each in (ours, theirs):
+        each.accelerator.scaler = torch.amp.GradScaler(each.accelerator.device.type)
+        each.add_callback(Overflow)
+    # accelerate unscales only where it made the scaler, which it does only for accelerators.
+    theirs.accelerator.unscale_gradients = lambda: theirs.accelerator.scaler.unscale_(
+        theirs.optimizer.optimizer
+    )
+    assert_trains_alike(use_gpuopt(ours), theirs)
+    assert logged(ours, "skipped_steps") == [0, 1, 1, 1]
+    our_norms, their_norms = logged(ours, "grad_norm"), logged(theirs, "grad_norm")
+    assert not math.isfinite(our_norms.pop(1)) and not math.isfinite(their_norms.pop(1))
+    assert our_norms == pytest.approx(their_norms, rel=1e-4)
+
+
 def network():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
-def test_accelerate_with_mixed_precision_and_its_own_clipping(precision):
+@pytest.mark.parametrize(
+    ("precision", "limit"), [("no", None), ("bf16", None), ("fp16", None), ("fp16", 0.1)]
+)
+def test_accelerate_with_mixed_precision_and_either_clip(precision, limit):
     def train(module):
         accelerator, model = Accelerator(cpu=not HAS_GPU, mixed_precision=precision), network()
         if precision == "fp16" and not HAS_GPU:  # accelerate makes a scaler only for accelerators.
             accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler("cpu"), True
-        model, optimizer = accelerator.prepare(model, module.AdamW(model.parameters(), lr=0.01))
+            accelerator.state._mixed_precision = "fp16"
+        clip = {"max_grad_norm": limit} if limit and module is gpuopt.optim else {}
+        optimizer = module.AdamW(model.parameters(), lr=0.01, eps=1e-3, **clip)
+        model, optimizer = accelerator.prepare(model, optimizer)
         skipped = []
         for step in range(4):
             loss = model(randn(4, 8, seed=step).to(accelerator.device)).square().mean()
             accelerator.backward(loss * (1e30 if step == 1 and precision == "fp16" else 1))
-            accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            if not clip:
+                accelerator.clip_grad_norm_(model.parameters(), 0.1)
             optimizer.step()
             optimizer.zero_grad()
             skipped.append(optimizer.step_was_skipped)
@@ -126,21 +222,25 @@ def test_accelerate_with_mixed_precision_and_its_own_clipping(precision):
 
 
 class Regression(lightning.LightningModule):
-    def __init__(self, module):
+    def __init__(self, module, options):
         super().__init__()
-        self.network, self.module = network(), module
+        self.network, self.module, self.options = network(), module, options
 
     def training_step(self, batch):
         return self.network(batch).square().mean()
 
     def configure_optimizers(self):
-        optimizer = self.module.AdamW(self.parameters(), lr=0.01)
+        optimizer = self.module.AdamW(self.parameters(), lr=0.01, **self.options)
         return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
-def test_lightning_with_mixed_precision_its_own_clipping_and_a_checkpoint(tmp_path, precision):
+@pytest.mark.parametrize(
+    ("precision", "limit"),
+    [("32-true", None), ("bf16-mixed", None), ("16-mixed", None), ("16-mixed", 1.0)],
+)
+def test_lightning_with_mixed_precision_its_own_clip_and_a_checkpoint(tmp_path, precision, limit):
     def fit(module, epochs, checkpoint=None):
+        options = {"max_grad_norm": limit} if module is gpuopt.optim else {}
         device = "cuda" if HAS_GPU else "cpu"
         scaled = lightning.pytorch.plugins.MixedPrecision(
             "16-mixed", device, torch.amp.GradScaler(device)
@@ -157,7 +257,9 @@ def test_lightning_with_mixed_precision_its_own_clipping_and_a_checkpoint(tmp_pa
             **({"plugins": [scaled]} if precision == "16-mixed" else {"precision": precision}),
         )
         runner.fit(
-            Regression(module), torch.utils.data.DataLoader(randn(8, 8), 4), ckpt_path=checkpoint
+            Regression(module, options),
+            torch.utils.data.DataLoader(randn(8, 8), 4),
+            ckpt_path=checkpoint,
         )
         return runner
 

@@ -1,30 +1,29 @@
 """gpuopt in Hugging Face's Trainer."""
 
+import dataclasses
 import math
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias, TypeVar
 
-from transformers import Trainer
+import torch
+from transformers import Trainer, TrainerCallback
 
-from gpuopt import rules
-from gpuopt.optim import AdamW, FusedOptimizer
+from gpuopt.integrations.trainer_optim import class_and_keywords
+from gpuopt.optim import FusedOptimizer
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+Groups: TypeAlias = Iterable[dict[str, Any]]
 
 
-def _arguments(trainer: Any, optimizer: type[FusedOptimizer]) -> dict[str, Any]:
-    """Trainer puts the weight decay into the groups itself."""
-    args = trainer.args
-    # Trainer logs a norm even with clipping off, so that one is measured too.
-    arguments = {
-        "lr": args.learning_rate,
-        "max_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else math.inf,
+def _clip_keywords(trainer: Any) -> dict[str, Any]:
+    limit = trainer.args.max_grad_norm
+    fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    return {
+        # Trainer logs a norm even with clipping off, so that one is measured too.
+        "max_grad_norm": limit if limit > 0 else math.inf,
+        # Plain tensors are replicas under DDP and FSDP2, but shards under FSDP1.
+        "clip_group": None if fsdp1 else "local",
     }
-    if issubclass(optimizer.rule_type, rules.Adam):
-        arguments |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
-    # Plain tensors are replicas under DDP and FSDP2, but FSDP1 shards them without a trace.
-    if not trainer.is_fsdp_enabled or trainer.accelerator.is_fsdp2:
-        arguments["clip_group"] = "local"
-    return {**arguments, "seed": args.seed}
 
 
 def _fused_optimizer(trainer: Any) -> FusedOptimizer:
@@ -38,44 +37,157 @@ def _fused_optimizer(trainer: Any) -> FusedOptimizer:
     return optimizer
 
 
-def use_gpuopt(
-    trainer: AnyTrainer, optimizer: type[FusedOptimizer] = AdamW, **options: Any
-) -> AnyTrainer:
-    """Makes `trainer` step with gpuopt, and returns it.
+def _hand_over_clipping(trainer: Any) -> None:
+    """An optimizer that the user built keeps its own settings, and gets Trainer's for the rest."""
+    optimizer = _fused_optimizer(trainer)
+    unset = {
+        key: value
+        for key, value in _clip_keywords(trainer).items()
+        if getattr(optimizer.options, key) is None
+    }
+    optimizer.options = dataclasses.replace(optimizer.options, **unset)
 
-    The rate, betas, epsilon, decay, clip threshold and seed come from its TrainingArguments, and
-    `options` go to the optimizer. The clip happens once, in the kernel, whose norm is logged.
-    """
-    patched: Any = trainer
-    if not issubclass(optimizer, FusedOptimizer):
-        raise TypeError(f"optimizer must be a class from gpuopt.optim, not {optimizer}")
-    if patched.optimizer is not None or patched.optimizer_cls_and_kwargs is not None:
-        raise ValueError("this Trainer already has an optimizer: create it without one")
-    if patched.is_deepspeed_enabled:
+
+def _check_trains_the_model(trainer: Any) -> None:
+    own = set(trainer.model.parameters())
+    groups = _fused_optimizer(trainer).param_groups
+    if not any(param in own for group in groups for param in group["params"]):
+        raise ValueError(
+            "the optimizer has none of the model's parameters, which model_init and FSDP1 replace: "
+            "pass `groups` as a function of the model"
+        )
+
+
+def _copied(groups: Groups) -> list[dict[str, Any]]:
+    """Optimizers and accelerate write into the groups that they are given."""
+    copies = [dict(group) for group in groups]
+    for group in copies:
+        params = group["params"]
+        group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
+    return copies
+
+
+class _StepReport(TrainerCallback):
+    """The norm and the skips for Trainer's log. GradScaler may skip without calling `step`."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._skipped_by_scaler = self._skipped_before = 0
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._skipped_by_scaler = 0
+        self._skipped_before = int(_fused_optimizer(self._trainer).skipped_steps)
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._skipped_by_scaler += self._trainer.accelerator.optimizer_step_was_skipped
+
+    def logs(self) -> dict[str, float]:
+        optimizer = _fused_optimizer(self._trainer)
+        skipped = int(optimizer.skipped_steps) - self._skipped_before + self._skipped_by_scaler
+        logs: dict[str, float] = {"skipped_steps": skipped}
+        if self._trainer.accelerator.optimizer_step_was_skipped:
+            logs["grad_norm"] = math.inf  # The optimizer's is that of an earlier step.
+        elif (norm := optimizer.grad_norm) is not None:
+            logs["grad_norm"] = norm.item()
+        return logs
+
+
+def _check_trainer(trainer: Any) -> None:
+    if trainer.is_deepspeed_enabled:
         raise ValueError("DeepSpeed clips and steps by itself, so use_gpuopt cannot serve it")
     if not all(hasattr(trainer, hook) for hook in ("_clip_grad_norm", "_get_grad_norm")):
         raise RuntimeError(
             "use_gpuopt cannot turn off this Trainer's own clipping: install transformers 5.27"
         )
+
+
+def _is_fused(optimizer: object) -> bool:
+    return issubclass(optimizer if isinstance(optimizer, type) else type(optimizer), FusedOptimizer)
+
+
+def _trainers_own(trainer: Any) -> Any:
+    """The optimizer, or its class, that the Trainer was created with."""
+    return trainer.optimizer or (trainer.optimizer_cls_and_kwargs or [None])[0]
+
+
+def use_gpuopt(
+    trainer: AnyTrainer,
+    optimizer: type[FusedOptimizer] | FusedOptimizer | None = None,
+    *,
+    groups: Groups | Callable[[torch.nn.Module], Groups] | None = None,
+    **options: Any,
+) -> AnyTrainer:
+    """Makes `trainer` step with gpuopt, and returns it. See docs/frameworks.md.
+
+    The rule and its settings come from the TrainingArguments, unless `optimizer` is a class or a
+    finished optimizer. `groups` replace Trainer's two, and `options` go to the optimizer. The clip
+    happens once, in the kernel, whose norm is logged.
+    """
+    patched: Any = trainer
+    _check_trainer(trainer)
+    if optimizer is not None and not _is_fused(optimizer):
+        raise TypeError(f"optimizer must be from gpuopt.optim, not {optimizer}")
+    own = _trainers_own(trainer)
+    if own is not None and (optimizer is not None or not _is_fused(own)):
+        raise ValueError(
+            "this Trainer already has an optimizer: create it without one, or with only one from "
+            "gpuopt.optim"
+        )
+    if patched.model_init and isinstance(own or optimizer, FusedOptimizer):
+        raise ValueError("model_init drops a finished optimizer: pass `groups` as a function")
+    if own is None and not isinstance(optimizer, FusedOptimizer):
+        _build_from_arguments(trainer, optimizer, groups, options)
+    elif groups is not None or options:
+        raise ValueError("the optimizer is already configured, so give it its groups and keywords")
+    elif own is None:
+        patched.optimizer = optimizer
+    _clip_in_the_kernel(trainer)
+    return trainer
+
+
+def _build_from_arguments(
+    trainer: Any,
+    chosen: type[FusedOptimizer] | None,
+    groups: Groups | Callable[[torch.nn.Module], Groups] | None,
+    options: dict[str, Any],
+) -> None:
     if "weight_decay" in options:
         raise ValueError(
             "set weight_decay in the TrainingArguments, from which Trainer makes its groups"
         )
-    create_optimizer, log = patched.create_optimizer, patched.log
+    class_and_keywords(trainer.args, chosen)  # Refuses before anything has changed.
+    if groups is not None and not callable(groups):
+        groups = _copied(groups)
 
-    def create_fused_optimizer(*args: Any, **kwargs: Any) -> Any:
-        # Late, since a hyperparameter search changes the arguments between runs.
-        patched.optimizer_cls_and_kwargs = optimizer, _arguments(trainer, optimizer) | options
-        return create_optimizer(*args, **kwargs)
+    # Called late, since a hyperparameter search changes the arguments between runs.
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
+        optimizer, keywords = class_and_keywords(args, chosen)
+        if groups is not None:
+            keywords["params"] = _copied(groups(model) if callable(groups) else groups)
+            for group in keywords["params"]:
+                group.setdefault("weight_decay", args.weight_decay)
+        return optimizer, keywords | _clip_keywords(trainer) | {"seed": args.seed} | options
 
-    def log_with_norm(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and (norm := _fused_optimizer(trainer).grad_norm) is not None:
-            logs["grad_norm"] = norm.item()
+    trainer.get_optimizer_cls_and_kwargs = get_optimizer_cls_and_kwargs
+
+
+def _clip_in_the_kernel(trainer: Any) -> None:
+    create_optimizer, log, report = trainer.create_optimizer, trainer.log, _StepReport(trainer)
+
+    def create_clipping_optimizer(*args: Any, **kwargs: Any) -> Any:
+        created = create_optimizer(*args, **kwargs)
+        _check_trains_the_model(trainer)
+        _hand_over_clipping(trainer)
+        return created
+
+    def log_with_report(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:
+            logs |= report.logs()
         log(logs, *args, **kwargs)
 
     def leave_to_the_kernel(*args: Any, **kwargs: Any) -> None:
         _fused_optimizer(trainer)
 
-    patched.create_optimizer, patched.log = create_fused_optimizer, log_with_norm
-    patched._clip_grad_norm = patched._get_grad_norm = leave_to_the_kernel
-    return trainer
+    trainer.create_optimizer, trainer.log = create_clipping_optimizer, log_with_report
+    trainer._clip_grad_norm = trainer._get_grad_norm = leave_to_the_kernel
+    trainer.add_callback(report)

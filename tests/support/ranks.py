@@ -14,7 +14,7 @@ from tests.support.runs import python
 
 
 def launch(module, world, folder, device="cpu"):
-    """Returns each check's traceback, or None where it passed on every rank."""
+    """Returns each check's tracebacks, or None where it passed on every rank."""
     python(
         "-m",
         module,
@@ -26,8 +26,9 @@ def launch(module, world, folder, device="cpu"):
     reports = [
         json.loads(Path(folder, f"{world}-{rank}.json").read_text()) for rank in range(world)
     ]
+    # Every rank's, since most only say that the one at fault has gone.
     return {
-        name: next(filter(None, (report.get(name, "not reached") for report in reports)), None)
+        name: "\n".join(filter(None, (r.get(name, "not reached") for r in reports))) or None
         for name in reports[0]
     }
 
