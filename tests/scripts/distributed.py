@@ -268,8 +268,14 @@ def all_ranks_skip_together(device, folder):
 
 
 def grad_scaler_with_fsdp2(device, folder):
+    for fused in (False, True):
+        check_grad_scaler(device, fused)
+
+
+def check_grad_scaler(device, fused):
     model = fully_shard(network(device), mesh=line(device))
-    optimizer, scaler = AdamW(model.parameters(), **CLIPPED), torch.amp.GradScaler(device)
+    optimizer = AdamW(model.parameters(), **CLIPPED, fused=fused)
+    scaler = torch.amp.GradScaler(device)
     for overflow in (True, False):
         optimizer.zero_grad()
         scaler.scale(model(randn(4, 32).to(device)).square().sum()).backward()
@@ -282,7 +288,8 @@ def grad_scaler_with_fsdp2(device, folder):
         scaler.step(optimizer)
         scaler.update()
     assert optimizer.grad_norm.item() == pytest.approx(norm.item(), rel=1e-5)
-    assert (optimizer.skipped_steps, scaler.get_scale()) == (1, 2**15)
+    assert all(entry["step"] == 1 for entry in optimizer.state.values())
+    assert (optimizer.skipped_steps, scaler.get_scale()) == (int(fused), 2**15)
 
 
 def a_sharding_that_splits_blocks_is_refused(device, folder):
