@@ -1,7 +1,10 @@
 """GradScaler: who unscales, directly, behind wrappers and across ranks."""
 
+import lightning
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 
 from tests.support import ranks
 from tests.support.runs import randn, run, snapshot
@@ -161,6 +164,44 @@ def test_a_compiled_step_through_a_wrapper():
     for _ in range(2):
         torch.compile(scaled_step, backend="eager")(scaler, wrapper, p, 1.0)
     assert p.item() == -0.25
+
+
+def test_accelerate_sees_a_skipped_step_under_max_grad_norm(request):
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+    accelerator, p = Accelerator(cpu=True), CPU.param([0.0])
+    accelerator.scaler = torch.amp.GradScaler("cpu")  # It makes one only for accelerators.
+    optimizer = accelerator.prepare(CPU.optimizer("SGD", [p], lr=0.5, max_grad_norm=10.0))
+    skipped = []
+    for gradient in (1.0, float("inf"), 1.0):
+        accelerator.backward((p * gradient).sum())
+        optimizer.step()
+        optimizer.zero_grad()
+        skipped.append(optimizer.step_was_skipped)
+    assert (skipped, p.item()) == ([False, True, False], -1)
+
+
+class Slope(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = CPU.param([0.0])
+
+    def training_step(self, batch):
+        return (self.weight * batch).sum()
+
+    def configure_optimizers(self):
+        return CPU.optimizer("SGD", self.parameters(), lr=1.0, max_grad_norm=10.0)
+
+
+def test_lightning_clips_beside_max_grad_norm():
+    scaler, model = torch.amp.GradScaler("cpu"), Slope()
+    lightning.Trainer(
+        accelerator="cpu",
+        max_epochs=1,
+        gradient_clip_val=0.25,
+        plugins=[lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)],
+        barebones=True,
+    ).fit(model, torch.utils.data.DataLoader([3.0]))
+    assert model.weight.item() == pytest.approx(-0.25)
 
 
 def test_a_sharded_scaler_keeps_one_scale_on_all_ranks(tmp_path):
