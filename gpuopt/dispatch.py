@@ -178,7 +178,7 @@ class Dispatcher:
         """A rank with nothing to update must still take part in the others' norm."""
         if not request.shared_norm:
             return None
-        norm, skipped = self._status_on(arrays.named("torch"), arrays.CPU)
+        norm, skipped = self._status_on(arrays.named("torch"), request.shared_norm.device)
         request.shared_norm.combine(norm.zero_(), request.found_inf)
         skipped += ~norm.isfinite()
         return norm

@@ -25,6 +25,7 @@ class SharedNorm(NamedTuple):
     weights: Sequence[float]  # Each parameter's share of the squared norm: below 1 for a replica.
     # Turns this rank's norm into the global one, in place. It also takes `found_inf`.
     combine: Callable[[Array, Number], None]
+    device: Device  # Where a rank without gradients keeps it: the host would wait for a GPU's sum.
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gpuopt import arrays
+from gpuopt.arrays.torch import GPU_KIND
 from gpuopt.parameter import is_under_fsdp1
 from gpuopt.planning import SharedNorm
 
@@ -154,7 +155,8 @@ def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm |
         for p, mesh in zip(params, meshes, strict=True)
     ]
     groups = [(group, _device_type(group)) for span in spans for group in span.groups]
-    return SharedNorm(weights, functools.partial(_combine, groups))
+    gpus = (arrays.Device(GPU_KIND, param.device.index) for param in params if param.is_cuda)
+    return SharedNorm(weights, functools.partial(_combine, groups), next(gpus, arrays.CPU))
 
 
 class SharedNormCache:

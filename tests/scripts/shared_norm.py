@@ -1,5 +1,6 @@
 """Each rank's checks that ranks which hold unlike parameters still reach one norm."""
 
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -8,7 +9,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 
+from gpuopt.arrays import CPU
 from gpuopt.optim import SGD
+from gpuopt.optim.distributed import shared_norm
 from tests.scripts.distributed import grid, spread
 from tests.support import ranks
 
@@ -76,9 +79,16 @@ def the_backend_chooses_the_device_of_the_sum(device, folder):
         assert optimizer.grad_norm.item() == pytest.approx(12**0.5)
 
 
+def a_rank_without_gradients_keeps_the_norm_on_its_gpu(device, folder):
+    on_gpu = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1))
+    assert shared_norm([torch.zeros(1), on_gpu], "world").device.number == 1
+    assert shared_norm([torch.zeros(1)], "world").device == CPU
+
+
 CHECKS = {
     4: [
         the_backend_chooses_the_device_of_the_sum,
+        a_rank_without_gradients_keeps_the_norm_on_its_gpu,
         crossing_meshes_listed_in_any_order,
         a_group_with_the_ranks_of_a_mesh_that_only_some_hold,
     ],
