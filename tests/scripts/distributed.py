@@ -348,7 +348,9 @@ def load(model, optimizer, path):
 
 def load_checkpoints(device, folder):
     for format in FORMATS:
-        model, optimizer = sharded_pair(device, format)
+        # torch has these formats too, so a loader without a seed does not ask the file for one.
+        seed = 9 if format in ("fp32-bf16", "bf16", "fp16") else 0
+        model, optimizer = sharded_pair(device, format, seed=seed)
         load(model, optimizer, folder / format)
         saved, continued, world = torch.load(folder / f"{format}.pt", weights_only=False)
         assert all_bits(model, optimizer) == saved, format
