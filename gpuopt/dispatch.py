@@ -53,7 +53,7 @@ class Dispatcher:
                 self.planner.release()
 
     def _step(self, request: Request, options: Options) -> None:
-        first = arrays.library_for(type(request.params[0])) if request.params else None
+        first = arrays.library_for(request.params[0].__class__) if request.params else None
         if first and first.is_fake(request.params[0]):
             return _create_fake_state(request)
         for library in self.planner.weight_libraries or filter(None, [first]):

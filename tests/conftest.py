@@ -1,3 +1,8 @@
+import os
+
+# Idle threads that spin would slow the other test workers several times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 from hypothesis import HealthCheck, settings
 

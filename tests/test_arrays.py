@@ -262,7 +262,6 @@ def test_an_unknown_keyword_is_blamed_on_what_was_called():
         gpuopt.step(rule, w, w, gpuopt.init(rule, w), max_norm=1)
 
 
-@pytest.mark.filterwarnings("ignore:gpuopt has skipped")
 def test_one_norm_and_one_skip_across_devices(monkeypatch):
     if HAS_GPU:
         from cupy import asarray as remote

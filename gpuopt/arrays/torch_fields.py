@@ -52,7 +52,7 @@ def locate() -> Fields | None:
         return tensor._cdata
 
     def storage(tensor: torch.Tensor) -> int:
-        return tensor.untyped_storage()._cdata
+        return int(tensor.untyped_storage()._cdata)
 
     found = [
         offsets(id, torch._C.TensorBase.__basicsize__, implementation),
