@@ -61,10 +61,12 @@ FORMATS = {
 }
 
 
+def case_name(name, arguments):
+    return "-".join([name, *(key for key in arguments if key != "lr")])
+
+
 def each_rule(chosen=RULES):
-    ids = [
-        "-".join([name, *(key for key in arguments if key != "lr")]) for name, arguments in chosen
-    ]
+    ids = [case_name(*case) for case in chosen]
     return pytest.mark.parametrize(("name", "arguments"), chosen, ids=ids)
 
 
