@@ -62,7 +62,8 @@ FORMATS = {
 
 
 def case_name(name, arguments):
-    return "-".join([name, *(key for key in arguments if key != "lr")])
+    words = (value if isinstance(value, str) else key for key, value in arguments.items())
+    return "-".join([name, *(word for word in words if word != "lr")])
 
 
 def each_rule(chosen=RULES):
