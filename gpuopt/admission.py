@@ -6,10 +6,11 @@ The native planner hands a tensor over only when it is new or does not fit what 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuopt import arrays, formats
+from gpuopt import arrays
 from gpuopt.arrays import Array, Shape, SparseRows, View
 from gpuopt.overlap import first_overlap, may_be_overwritten
 from gpuopt.parameter import Parameter, naming
+from gpuopt.spec import formats
 from gpuopt.state import fit_entry
 
 _WEIGHT = "weight"

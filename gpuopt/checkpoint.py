@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuopt import arrays, formats
+from gpuopt import arrays
 from gpuopt.rules import Rule, check_same_variant
+from gpuopt.spec import formats
 from gpuopt.state import Entry
 
 VERSION = 1

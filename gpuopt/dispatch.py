@@ -11,8 +11,8 @@ from gpuopt.interruptions import SignalsDeferred, StepLock
 from gpuopt.options import Options
 from gpuopt.planning import Planned, Planner, Request
 from gpuopt.skips import SkipWatcher
+from gpuopt.spec.table import Variant
 from gpuopt.state import fit_entry, replace_entry
-from gpuopt.table import Variant
 
 # Holds a newly compiled variant against NumPy, with or without clipping, and raises on a mismatch.
 Verifier: TypeAlias = Callable[[Backend, Library, Device, Variant, bool], None]

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt import arrays, encodings, formats
+from gpuopt import arrays
 from gpuopt.arrays import Array
-from gpuopt.formats import LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.overlap import may_be_overwritten
 from gpuopt.parameter import Parameter
+from gpuopt.spec import encodings, formats
+from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.state import Entry, checked_part, fit_entry, host_part, replace_entry
 
 

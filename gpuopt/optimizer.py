@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gpuopt import arrays, backends, checkpoint, formats, master
+from gpuopt import arrays, backends, checkpoint, master
 from gpuopt.admission import check_disjoint
 from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch import Dispatcher
@@ -16,6 +16,7 @@ from gpuopt.options import Keywords, Options, options_from
 from gpuopt.parameter import Group, Parameter, naming
 from gpuopt.planning import Request
 from gpuopt.rules import Number, Rule
+from gpuopt.spec import formats
 from gpuopt.state import Entry, fit_entry, load_entry
 from gpuopt.trees import Structure, Tree
 from gpuopt.verify import check_variant

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
-from gpuopt.formats import state_dtype_name
+from gpuopt.spec.formats import state_dtype_name
 
 BACKEND_NAMES = ("triton", "cupy", "cpu", "numpy")
 

@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from gpuopt import arrays, formats
+from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
-from gpuopt.formats import Buffer
 from gpuopt.rules import Number, Rule
+from gpuopt.spec import formats
+from gpuopt.spec.formats import Buffer
 
 
 class Group(NamedTuple):

@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt import arrays, encodings, formats
+from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
-from gpuopt.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.parameter import Parameter, naming
 from gpuopt.rules import SGD, Slot
-from gpuopt.table import NUMBER_DTYPES
+from gpuopt.spec import encodings, formats
+from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
+from gpuopt.spec.table import NUMBER_DTYPES
 
 Entry: TypeAlias = dict[str, Any]
 

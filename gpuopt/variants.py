@@ -3,9 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from gpuopt import formats, rules
+from gpuopt import rules
 from gpuopt.rules import Kernel, Rule
-from gpuopt.table import Variant
+from gpuopt.spec import formats
+from gpuopt.spec.table import Variant
 
 # The steps are large, so that a wrong one shows even in 16 bits.
 _EXAMPLES: dict[Kernel, Rule] = {

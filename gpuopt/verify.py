@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt import arrays, formats, master, state
+from gpuopt import arrays, master, state
 from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.backends.protocol import Backend
 from gpuopt.dispatch import Dispatcher
 from gpuopt.options import Options
 from gpuopt.parameter import Group, Parameter
 from gpuopt.planning import Request
-from gpuopt.table import Variant
+from gpuopt.spec import formats
+from gpuopt.spec.table import Variant
 from gpuopt.variants import example_rule
 
 # Shape, then the offsets of weight and gradient in their buffers: each takes another path.

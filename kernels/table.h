@@ -1,4 +1,4 @@
-// The tables that a step's kernels read. gpuopt/table.py mirrors the numbers and offsets.
+// The tables that a step's kernels read. gpuopt/spec/table.py mirrors the numbers and offsets.
 // Device code includes this file, and NVRTC has no standard headers.
 #pragma once
 
@@ -134,7 +134,7 @@ struct Row {
   u32 flags;
   Dtype count_dtype;
 };
-static_assert(sizeof(Row) == 128, "gpuopt/table.py mirrors Row");
+static_assert(sizeof(Row) == 128, "gpuopt/spec/table.py mirrors Row");
 
 // A number given by value, or by address where that is not zero.
 struct Scalar {
@@ -160,7 +160,7 @@ struct Group {
   i64 rule;
   i64 flags;
 };
-static_assert(sizeof(Group) == 136, "gpuopt/table.py mirrors Group");
+static_assert(sizeof(Group) == 136, "gpuopt/spec/table.py mirrors Group");
 
 // What holds for the whole step. The groups follow it in memory.
 struct Settings {
@@ -169,7 +169,7 @@ struct Settings {
   Scalar norm;     // Written by the norm's last kernel and read by prepare.
   Scalar skipped;  // A counter to advance on a skip, if it has an address.
 };
-static_assert(sizeof(Settings) == 104, "gpuopt/table.py mirrors Settings");
+static_assert(sizeof(Settings) == 104, "gpuopt/spec/table.py mirrors Settings");
 
 template <class T>
 struct Coefficients {
@@ -189,6 +189,6 @@ struct alignas(16) Prepared {
   u32 flags;
   Coefficients<double> wide;
 };
-static_assert(sizeof(Prepared) == 128, "gpuopt/table.py mirrors Prepared");
+static_assert(sizeof(Prepared) == 128, "gpuopt/spec/table.py mirrors Prepared");
 
 }  // namespace gpuopt

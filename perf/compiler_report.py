@@ -1,8 +1,8 @@
 """What the compilers make of AdamW in each format on sm_90, beside what an H100 can issue."""
 
-from gpuopt.formats import numpy_dtype
 from gpuopt.rules import Kernel
-from gpuopt.table import Variant
+from gpuopt.spec.formats import numpy_dtype
+from gpuopt.spec.table import Variant
 from perf import markdown
 
 ADAMW_FORMATS = {

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from gpuopt.backends.cupy import compiler
 from gpuopt.backends.gpu import Stage, Tuning
 from gpuopt.backends.triton import launch
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

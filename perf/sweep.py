@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 import gpuopt.optim
-from gpuopt import backends, table
+from gpuopt import backends
 from gpuopt.backends.gpu import GpuBackend, Tuning
+from gpuopt.spec import table
 from perf import markdown, shapes
 from perf.contenders import Contender, Work
 from perf.measure import time_step

@@ -11,7 +11,7 @@ import torch
 
 import gpuopt
 from gpuopt import arrays, rules
-from gpuopt.formats import numpy_dtype
+from gpuopt.spec.formats import numpy_dtype
 from tests.support import second_device
 from tests.support.cases import each_format
 from tests.support.runs import ROOT, randn, raw, run, snapshot

@@ -7,9 +7,9 @@ import textwrap
 import pytest
 
 from gpuopt.backends.cupy import compiler
-from gpuopt.formats import numpy_dtype
 from gpuopt.rules import Kernel
-from gpuopt.table import Variant
+from gpuopt.spec.formats import numpy_dtype
+from gpuopt.spec.table import Variant
 from gpuopt.variants import example_rule
 from tests.support.runs import python
 
@@ -76,7 +76,7 @@ def test_sizes_addresses_and_options_make_no_new_triton_variant():
 
 
 MAIN_LOOP_WIDTHS = """
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 from gpuopt.rules import Kernel
 from perf import offline
 code = offline.compile_for(backend, "update", Variant(Kernel.ADAM, *["float32"] * 3, False, False))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpuopt import encodings
+from gpuopt.spec import encodings
 from tests.support.cases import each_format
 from tests.support.runs import randn, raw, snapshot
 

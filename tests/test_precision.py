@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import gpuopt
-from gpuopt import formats, rules
+from gpuopt import rules
+from gpuopt.spec import formats
 from tests.support.cases import ONE_PER_KERNEL, each_format, each_rule
 from tests.support.runs import params_of, randn, run
 

@@ -11,7 +11,7 @@ from tests.support.runs import python
 VERIFY_ONE_VARIANT = """
 from gpuopt import arrays, verify
 from gpuopt.rules import Kernel
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 from tests.support import ptx
 ptx.install()
 variant = Variant(Kernel.ADAM, "float32", "float32", "float32", False, False)

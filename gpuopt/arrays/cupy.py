@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt.arrays.base import CPU, CUDA, Array, Device, Library, Shape, View, empty_in_order
-from gpuopt.formats import numpy_dtype
+from gpuopt.spec.formats import numpy_dtype
 
 
 def _describe(array: Array) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuopt import extension
 from gpuopt.arrays.base import CUDA, HOST, Array
-from gpuopt.formats import numpy_dtype
+from gpuopt.spec.formats import numpy_dtype
 
 _PINNED, _MANAGED = 3, 13
 

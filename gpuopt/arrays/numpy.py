@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt.arrays.base import CPU, Array, Device, Library, Shape, View, empty_in_order
-from gpuopt.formats import numpy_dtype
+from gpuopt.spec.formats import numpy_dtype
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from gpuopt import extension
 from gpuopt.arrays import torch_fields
 from gpuopt.arrays.base import CPU, CUDA, ROCM, Array, Device, Library, Shape, SparseRows, View
-from gpuopt.formats import numpy_dtype
+from gpuopt.spec.formats import numpy_dtype
 
 GPU_KIND = ROCM if torch.version.hip else CUDA
 _FAKE = "FakeTensorMode with real parameters"

@@ -6,7 +6,7 @@ from gpuopt import extension
 from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import SettingsPacker
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 
 def instruction_set() -> str:

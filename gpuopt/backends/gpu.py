@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
 
-from gpuopt import table
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import SettingsPacker
 from gpuopt.rules import Kernel
-from gpuopt.table import Batch, Variant
+from gpuopt.spec import table
+from gpuopt.spec.table import Batch, Variant
 
 Stage: TypeAlias = Literal["partial_norms", "total_norm", "prepare", "update"]
 Arguments: TypeAlias = tuple[int, int, int, int, int]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.parameter import Group
 from gpuopt.rules import Number
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 if TYPE_CHECKING:
     from gpuopt._native import Planner

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from gpuopt import rules, table
+from gpuopt import rules
 from gpuopt.options import Options
 from gpuopt.rules import Kernel, Rule
+from gpuopt.spec import table
 
 try:
     from gpuopt import _xla

@@ -3,7 +3,7 @@
 from gpuopt import arrays, verify
 from gpuopt.arrays.base import CUDA
 from gpuopt.rules import Kernel
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 VARIANTS = [
     Variant(Kernel.ADAM, "float32", "float32", "float32", master=False, sparse=False),

@@ -8,7 +8,7 @@ from gpuopt.arrays import Device, Library
 from gpuopt.arrays.base import CUDA
 from gpuopt.backends.cupy.compiler import compile_kernel, kernel_name
 from gpuopt.backends.gpu import Arguments, GpuBackend, Launcher, Stage
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 # By CUDA's major version: the packages of CuPy and of NVRTC.
 _PACKAGES = {

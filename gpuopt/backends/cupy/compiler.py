@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpuopt.backends.gpu import Stage, Tuning
 from gpuopt.rules import Kernel
-from gpuopt.table import Variant, dtype_code
+from gpuopt.spec.table import Variant, dtype_code
 
 
 def source_folder() -> Path:

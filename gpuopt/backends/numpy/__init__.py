@@ -12,7 +12,7 @@ from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import host_value
 from gpuopt.parameter import Group
 from gpuopt.rules import Rule
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 
 def _with_floats(group: Group) -> Rule:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt import arrays, encodings, formats
+from gpuopt import arrays
 from gpuopt.backends.numpy import rules
 from gpuopt.backends.protocol import Unplanned
-from gpuopt.encodings import Words
 from gpuopt.rules import Kernel, Rule, Slot
+from gpuopt.spec import encodings, formats
+from gpuopt.spec.encodings import Words
 
 Indices = NDArray[np.int64]
 

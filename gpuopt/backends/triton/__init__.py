@@ -3,7 +3,7 @@
 from gpuopt import extension
 from gpuopt.arrays import CPU, Device, Library
 from gpuopt.backends.gpu import GpuBackend, Launcher, Stage
-from gpuopt.table import Variant
+from gpuopt.spec.table import Variant
 
 # Not `pip install triton`, which would overwrite the Triton of a ROCm build.
 _ADVICE = "pip install a CUDA or ROCm build of torch 2.11 or later, which brings its own Triton"

@@ -9,11 +9,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from gpuopt import rules, table
+from gpuopt import rules
 from gpuopt.backends.gpu import Arguments, Launcher, Stage, Tuning
 from gpuopt.backends.triton import norm, prepare, update
 from gpuopt.rules import Kernel
-from gpuopt.table import Variant
+from gpuopt.spec import table
+from gpuopt.spec.table import Variant
 from gpuopt.variants import example_rule
 
 _STORED = {

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpuopt import table
+from gpuopt.spec import table
 
 ROW_BYTES = tl.constexpr(table.ROW_BYTES)
 PREPARED_BYTES = tl.constexpr(table.PREPARED_BYTES)

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from gpuopt.backends.triton import formats, memory, rules
 from gpuopt.backends.triton.memory import read, read_scalar, write
-from gpuopt.table import GroupFlag
+from gpuopt.spec.table import GroupFlag
 
 MAXIMIZE = tl.constexpr(int(GroupFlag.MAXIMIZE))
 DECOUPLED = tl.constexpr(int(GroupFlag.DECOUPLED_WEIGHT_DECAY))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, numpy_dtype
+from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, numpy_dtype
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.uint32]

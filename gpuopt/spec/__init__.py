@@ -1,0 +1,1 @@
+"""Definitions that every layer shares: formulas, number formats and the kernels' tables."""
