@@ -8,10 +8,10 @@ from typing import Any
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape, SparseRows, View
-from gpuopt.overlap import first_overlap, may_be_overwritten
-from gpuopt.parameter import Parameter, naming
+from gpuopt.arrays.overlap import first_overlap, may_be_overwritten
 from gpuopt.spec import formats
-from gpuopt.state import fit_entry
+from gpuopt.state.entry import fit_entry
+from gpuopt.state.parameter import Parameter, naming
 
 _WEIGHT = "weight"
 

@@ -16,7 +16,7 @@ import numpy as np
 from gpuopt import arrays
 from gpuopt.rules import Rule, check_same_variant
 from gpuopt.spec import formats
-from gpuopt.state import Entry
+from gpuopt.state.entry import Entry
 
 VERSION = 1
 

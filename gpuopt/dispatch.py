@@ -12,7 +12,7 @@ from gpuopt.options import Options
 from gpuopt.planning import Planned, Planner, Request
 from gpuopt.skips import SkipWatcher
 from gpuopt.spec.table import Variant
-from gpuopt.state import fit_entry, replace_entry
+from gpuopt.state.entry import fit_entry, replace_entry
 
 # Holds a newly compiled variant against NumPy, with or without clipping, and raises on a mismatch.
 Verifier: TypeAlias = Callable[[Backend, Library, Device, Variant, bool], None]

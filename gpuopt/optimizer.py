@@ -8,16 +8,17 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gpuopt import arrays, backends, checkpoint, master
+from gpuopt import arrays, backends, checkpoint
 from gpuopt.admission import check_disjoint
 from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch import Dispatcher
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.parameter import Group, Parameter, naming
 from gpuopt.planning import Request
 from gpuopt.rules import Number, Rule
 from gpuopt.spec import formats
-from gpuopt.state import Entry, fit_entry, load_entry
+from gpuopt.state import master
+from gpuopt.state.entry import Entry, fit_entry, load_entry
+from gpuopt.state.parameter import Group, Parameter, naming
 from gpuopt.trees import Structure, Tree
 from gpuopt.verify import check_variant
 

@@ -13,11 +13,11 @@ from gpuopt.admission import Admitted, stage_all
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.arrays.numpy import dtype_name
 from gpuopt.backends.protocol import Plan, Unplanned
-from gpuopt.parameter import Group, Parameter
 from gpuopt.rules import Number
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
-from gpuopt.state import Entry
+from gpuopt.state.entry import Entry
+from gpuopt.state.parameter import Group, Parameter
 
 
 class SharedNorm(NamedTuple):

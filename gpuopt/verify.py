@@ -5,15 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt import arrays, master, state
+from gpuopt import arrays
 from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.backends.protocol import Backend
 from gpuopt.dispatch import Dispatcher
 from gpuopt.options import Options
-from gpuopt.parameter import Group, Parameter
 from gpuopt.planning import Request
 from gpuopt.spec import formats
 from gpuopt.spec.table import Variant
+from gpuopt.state import master
+from gpuopt.state.entry import fit_entry, slot_values
+from gpuopt.state.parameter import Group, Parameter
 from gpuopt.variants import example_rule
 
 # Shape, then the offsets of weight and gradient in their buffers: each takes another path.
@@ -73,7 +75,7 @@ def _one_step(
         grads.append(_scratch_grad(variant, rng, shape, grad_offset, library, device))
         ranges = {slot.key: (-0.7, 0.7) if slot.signed else (1.0, 2.0) for slot in rule.slots}
         saved = {key: rng.uniform(*span, shape).astype(np.float32) for key, span in ranges.items()}
-        entries.append(state.fit_entry(params[-1], {"step": 3, **saved}))
+        entries.append(fit_entry(params[-1], {"step": 3, **saved}))
         if variant.master:
             master.write_masters(
                 params[-1:], entries[-1:], [rng.standard_normal(shape)], lambda _: entries[-1]
@@ -90,7 +92,7 @@ def _one_step(
         found.setdefault("step", []).append(arrays.to_numpy(entry["step"]))
         found.setdefault("weight", []).append(arrays.to_numpy(master.read_master(param, entry)))
         for slot in rule.slots:
-            found.setdefault(slot.key, []).append(state.slot_values(param, entry, slot))
+            found.setdefault(slot.key, []).append(slot_values(param, entry, slot))
     return {
         name: np.concatenate([x.reshape(-1).astype(np.float64) for x in parts])
         for name, parts in found.items()

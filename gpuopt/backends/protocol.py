@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuopt.arrays import Array, Device, Library
-from gpuopt.parameter import Group
 from gpuopt.rules import Number
 from gpuopt.spec.table import Variant
+from gpuopt.state.parameter import Group
 
 if TYPE_CHECKING:
     from gpuopt._native import Planner

@@ -5,9 +5,9 @@ from numbers import Real
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array
 from gpuopt.backends.protocol import Engine, Job
-from gpuopt.parameter import naming
 from gpuopt.rules import Number, Rule, check_number
 from gpuopt.spec import table
+from gpuopt.state.parameter import naming
 
 _ABSENT = table.SCALAR.pack(0, 0, 0)
 _UNCHECKED = ("grad_scale", "found_inf")

@@ -12,10 +12,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.parameter import naming
 from gpuopt.rules import Rule
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, Buffer, Format
+from gpuopt.state.parameter import naming
 from gpuopt.trees import Tree
 
 __all__ = ["State", "init", "master_weights", "state_specs", "step"]

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Unpack, overload
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
-from gpuopt import extension, master, rules
+from gpuopt import extension, rules
 from gpuopt.dispatch import Dispatcher
 from gpuopt.optim import checkpoints, groups
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
@@ -17,7 +17,8 @@ from gpuopt.optim.scaling import Handover
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.planning import Request
 from gpuopt.rules import Rule
-from gpuopt.state import Entry
+from gpuopt.state import master
+from gpuopt.state.entry import Entry
 from gpuopt.verify import check_variant
 
 

@@ -18,10 +18,10 @@ from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.groups import KEYWORDS, flags_torch_lacks, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
-from gpuopt.parameter import Parameter
 from gpuopt.rules import TEXTBOOK_FLAGS, Rule
 from gpuopt.spec import formats
-from gpuopt.state import Entry, has_slot, load_entry, slot_values
+from gpuopt.state.entry import Entry, has_slot, load_entry, slot_values
+from gpuopt.state.parameter import Parameter
 
 # In place of `seed: 0`, which a distributed checkpoint of torch's would be asked for.
 _DEFAULT_SEED = "default_seed"

@@ -10,7 +10,7 @@ from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.options import Keywords
-from gpuopt.state import fit_entry
+from gpuopt.state.entry import fit_entry
 
 
 def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from gpuopt import arrays
 from gpuopt.arrays.torch import GPU_KIND
-from gpuopt.parameter import is_under_fsdp1
 from gpuopt.planning import SharedNorm
+from gpuopt.state.parameter import is_under_fsdp1
 
 
 class _Span(NamedTuple):

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from gpuopt.options import Options
-from gpuopt.parameter import Group, Parameter
 from gpuopt.rules import TEXTBOOK_FLAGS, Rule, check_number
 from gpuopt.spec import formats
+from gpuopt.state.parameter import Group, Parameter
 
 # Keywords that hold for a whole optimizer. Every group repeats them, and so does `defaults`.
 WHOLE_OPTIMIZER = ("backend", "max_grad_norm", "clip_group", "seed")

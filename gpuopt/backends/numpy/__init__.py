@@ -10,9 +10,9 @@ from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.backends.numpy.tensor import FlatTensor
 from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import host_value
-from gpuopt.parameter import Group
 from gpuopt.rules import Rule
 from gpuopt.spec.table import Variant
+from gpuopt.state.parameter import Group
 
 
 def _with_floats(group: Group) -> Rule:

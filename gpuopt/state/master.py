@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import Array
-from gpuopt.overlap import may_be_overwritten
-from gpuopt.parameter import Parameter
+from gpuopt.arrays.overlap import may_be_overwritten
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY
-from gpuopt.state import Entry, checked_part, fit_entry, host_part, replace_entry
+from gpuopt.state.entry import Entry, checked_part, fit_entry, host_part, replace_entry
+from gpuopt.state.parameter import Parameter
 
 
 def only_master(entry: Entry) -> Entry:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
-from gpuopt.parameter import Parameter, naming
 from gpuopt.rules import SGD, Slot
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.spec.table import NUMBER_DTYPES
+from gpuopt.state.parameter import Parameter, naming
 
 Entry: TypeAlias = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""One parameter: its memory and format, its entry of state, and its master weights."""
