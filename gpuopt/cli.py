@@ -7,10 +7,11 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuopt import arrays, backends, extension, variants, verify
+from gpuopt import arrays, backends, extension
 from gpuopt.arrays import CPU, Device, Library
 from gpuopt.arrays.base import CUDA
 from gpuopt.backends.cpu import instruction_set
+from gpuopt.dispatch import variants, verify
 from gpuopt.options import BACKEND_NAMES
 
 _PACKAGES = ("gpuopt", "numpy", "torch", "triton", "cupy-cuda13x", "cupy-cuda12x", "jax")

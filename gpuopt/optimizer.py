@@ -9,18 +9,18 @@ from typing import Any, Unpack
 import numpy as np
 
 from gpuopt import arrays, backends, checkpoint
-from gpuopt.admission import check_disjoint
 from gpuopt.arrays import Array, dlpack
-from gpuopt.dispatch import Dispatcher
+from gpuopt.dispatch.admission import check_disjoint
+from gpuopt.dispatch.dispatcher import Dispatcher
+from gpuopt.dispatch.planning import Request
+from gpuopt.dispatch.verify import check_variant
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.planning import Request
 from gpuopt.rules import Number, Rule
 from gpuopt.spec import formats
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry, load_entry
 from gpuopt.state.parameter import Group, Parameter, naming
 from gpuopt.trees import Structure, Tree
-from gpuopt.verify import check_variant
 
 
 def _group(rule: Rule, options: Options, size: int) -> Group:

@@ -7,10 +7,10 @@ import textwrap
 import pytest
 
 from gpuopt.backends.cupy import compiler
+from gpuopt.dispatch.variants import example_rule
 from gpuopt.rules import Kernel
 from gpuopt.spec.formats import numpy_dtype
 from gpuopt.spec.table import Variant
-from gpuopt.variants import example_rule
 from tests.support.runs import python
 
 FP32_ADAMW = Variant(Kernel.ADAM, "float32", "float32", "float32", False, False)

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import gpuopt
-from gpuopt import arrays, backends, verify
+from gpuopt import arrays, backends
 from gpuopt.backends.gpu import GpuEngine
+from gpuopt.dispatch import verify
 from tests.support.runs import params_of, randn, run, set_grads, snapshot
 from tests.support.targets import CPU
 

@@ -9,7 +9,8 @@ from gpuopt.backends.cupy import compiler
 from tests.support.runs import python
 
 VERIFY_ONE_VARIANT = """
-from gpuopt import arrays, verify
+from gpuopt import arrays
+from gpuopt.dispatch import verify
 from gpuopt.rules import Kernel
 from gpuopt.spec.table import Variant
 from tests.support import ptx

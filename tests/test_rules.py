@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import gpuopt
-from gpuopt import rules, variants, verify
+from gpuopt import rules
 from gpuopt.arrays import library_of
+from gpuopt.dispatch import variants, verify
 from tests.support.cases import TORCH_RULES, each_rule
 from tests.support.runs import assert_close, assert_params_close, params_of, randn, run, yardstick
 from tests.support.targets import NUMPY

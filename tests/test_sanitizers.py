@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from gpuopt import variants
 from gpuopt.backends.cupy import compiler
+from gpuopt.dispatch import variants
 from tests.support.runs import python
 
 COVER = variants.pairwise_cover()

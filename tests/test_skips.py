@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import gpuopt
-from gpuopt import arrays, skips
+from gpuopt import arrays
 from gpuopt.backends.cpu import CpuEngine
+from gpuopt.dispatch import skips
 
 
 def messages_from(optimizer, p, gradients, scaler=None):

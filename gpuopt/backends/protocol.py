@@ -12,7 +12,7 @@ from gpuopt.state.parameter import Group
 
 if TYPE_CHECKING:
     from gpuopt._native import Planner
-    from gpuopt.admission import Admitted
+    from gpuopt.dispatch.admission import Admitted
 
 
 class Plan(NamedTuple):

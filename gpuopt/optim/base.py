@@ -10,16 +10,16 @@ import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import extension, rules
-from gpuopt.dispatch import Dispatcher
+from gpuopt.dispatch.dispatcher import Dispatcher
+from gpuopt.dispatch.planning import Request
+from gpuopt.dispatch.verify import check_variant
 from gpuopt.optim import checkpoints, groups
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.planning import Request
 from gpuopt.rules import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
-from gpuopt.verify import check_variant
 
 
 class FusedOptimizer(torch.optim.Optimizer):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from gpuopt import arrays
 from gpuopt.arrays.torch import GPU_KIND
-from gpuopt.planning import SharedNorm
+from gpuopt.dispatch.planning import SharedNorm
 from gpuopt.state.parameter import is_under_fsdp1
 
 

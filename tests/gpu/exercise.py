@@ -1,7 +1,8 @@
 """A short tour of every kind of kernel, for compute-sanitizer to watch."""
 
-from gpuopt import arrays, verify
+from gpuopt import arrays
 from gpuopt.arrays.base import CUDA
+from gpuopt.dispatch import verify
 from gpuopt.rules import Kernel
 from gpuopt.spec.table import Variant
 

@@ -4,8 +4,8 @@ import collections
 import json
 import sys
 
-from gpuopt import variants
 from gpuopt.backends.gpu import norm_variant
+from gpuopt.dispatch import variants
 from perf import offline
 from perf.compiler_report import ADAMW_FORMATS
 

@@ -8,7 +8,7 @@ import gpuopt
 from gpuopt import _xla
 from gpuopt.backends.cupy import compiler
 from gpuopt.backends.gpu import Tuning
-from gpuopt.variants import pairwise_cover
+from gpuopt.dispatch.variants import pairwise_cover
 
 assert gpuopt.__file__.startswith(sys.prefix)
 assert _xla.workspace_size(1) > 0

@@ -3,7 +3,8 @@
 import sys
 from pathlib import Path
 
-from gpuopt import arrays, variants, verify
+from gpuopt import arrays
+from gpuopt.dispatch import variants, verify
 from tests.support import host_cuda
 
 host_cuda.install(Path(sys.argv[1]))

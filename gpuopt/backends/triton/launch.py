@@ -12,10 +12,10 @@ import triton.language as tl
 from gpuopt import rules
 from gpuopt.backends.gpu import Arguments, Launcher, Stage, Tuning
 from gpuopt.backends.triton import norm, prepare, update
+from gpuopt.dispatch.variants import example_rule
 from gpuopt.rules import Kernel
 from gpuopt.spec import table
 from gpuopt.spec.table import Variant
-from gpuopt.variants import example_rule
 
 _STORED = {
     "float64": tl.float64,

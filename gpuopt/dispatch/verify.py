@@ -8,15 +8,15 @@ from numpy.typing import NDArray
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.backends.protocol import Backend
-from gpuopt.dispatch import Dispatcher
+from gpuopt.dispatch.dispatcher import Dispatcher
+from gpuopt.dispatch.planning import Request
+from gpuopt.dispatch.variants import example_rule
 from gpuopt.options import Options
-from gpuopt.planning import Request
 from gpuopt.spec import formats
 from gpuopt.spec.table import Variant
 from gpuopt.state import master
 from gpuopt.state.entry import fit_entry, slot_values
 from gpuopt.state.parameter import Group, Parameter
-from gpuopt.variants import example_rule
 
 # Shape, then the offsets of weight and gradient in their buffers: each takes another path.
 _TENSORS = (((33, 128), 0, 0), ((9, 128), 0, 1), ((3, 160), 3, 0))

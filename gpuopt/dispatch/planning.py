@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuopt import arrays, extension
-from gpuopt.admission import Admitted, stage_all
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.arrays.numpy import dtype_name
 from gpuopt.backends.protocol import Plan, Unplanned
+from gpuopt.dispatch.admission import Admitted, stage_all
 from gpuopt.rules import Number
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed

@@ -7,10 +7,10 @@ from typing import TypeAlias
 from gpuopt import arrays, backends, extension
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.backends.protocol import Backend, Engine, Job
-from gpuopt.interruptions import SignalsDeferred, StepLock
+from gpuopt.dispatch.interruptions import SignalsDeferred, StepLock
+from gpuopt.dispatch.planning import Planned, Planner, Request
+from gpuopt.dispatch.skips import SkipWatcher
 from gpuopt.options import Options
-from gpuopt.planning import Planned, Planner, Request
-from gpuopt.skips import SkipWatcher
 from gpuopt.spec.table import Variant
 from gpuopt.state.entry import fit_entry, replace_entry
 

@@ -1,0 +1,1 @@
+"""One step, from a front end's request to the backends."""
