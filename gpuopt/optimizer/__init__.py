@@ -8,12 +8,13 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from gpuopt import arrays, backends, checkpoint
+from gpuopt import arrays, backends
 from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch.admission import check_disjoint
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.planning import Request
 from gpuopt.dispatch.verify import check_variant
+from gpuopt.optimizer import npz
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.rules import Number, Rule
 from gpuopt.spec import formats
@@ -75,13 +76,13 @@ class State:
 
     def state_dict(self, rule: Rule) -> dict[str, Any]:
         """A copy of the state as NumPy arrays, with the rule and the seed."""
-        return checkpoint.snapshot(
+        return npz.snapshot(
             rule, self.options.seed, dict(zip(self.paths, self.entries, strict=True))
         )
 
     def load_state_dict(self, rule: Rule, params: Tree, state_dict: Mapping[str, Any]) -> Rule:
         """Copies a checkpoint in, converting it to this state's formats. Returns its rule."""
-        saved_rule, seed, saved = checkpoint.restore(state_dict, rule, self.paths)
+        saved_rule, seed, saved = npz.restore(state_dict, rule, self.paths)
         options = dataclasses.replace(self.options, seed=seed)
         pairs = zip(self._parameters(saved_rule, params), saved, strict=True)
         self.entries = [load_entry(param, entry) for param, entry in pairs]
@@ -93,10 +94,10 @@ class State:
 
     def save(self, rule: Rule, path: str | os.PathLike[str]) -> None:
         """Writes an .npz file, without pickle."""
-        checkpoint.write(path, self.state_dict(rule))
+        npz.write(path, self.state_dict(rule))
 
     def load(self, rule: Rule, params: Tree, path: str | os.PathLike[str]) -> Rule:
-        return self.load_state_dict(rule, params, checkpoint.read(path))
+        return self.load_state_dict(rule, params, npz.read(path))
 
     def _leaves(self, tree: Tree, name: str, *, writable: bool) -> tuple[list[Array], list[Array]]:
         """The tree's arrays, and which of them are views of a foreign library's."""
