@@ -72,9 +72,13 @@ def _phases(device: str, out: Path) -> list[dict[str, Stage]]:
                     interpreted,
                 ),
                 "tests": Stage(
-                    [[*pytest, "tests/test_launches.py"]], 150, {"GPUOPT_TEST_DEVICE": "cpu"}
+                    [[*pytest, "tests/backends/test_launches.py"]],
+                    150,
+                    {"GPUOPT_TEST_DEVICE": "cpu"},
                 ),
-                "sanitizer": Stage([[*pytest, "tests/test_sanitizers.py", "-k", "overrun"]], 150),
+                "sanitizer": Stage(
+                    [[*pytest, "tests/backends/test_sanitizers.py", "-k", "overrun"]], 150
+                ),
             },
             {"bench": Stage([[*perf, "--quick", "--only=ResNet|Sparse SGD|Momentum"]], 100)},
             {"sweep": Stage([[*perf, "sweep", "--quick", "--backend=triton"]], 100, interpreted)},
@@ -89,7 +93,7 @@ def _phases(device: str, out: Path) -> list[dict[str, Stage]]:
         "--kernel-name=regex=update_|partial_norms|total_norm|prepare",
     ]
     exercise: Command = [*python, "tests.gpu.exercise"]
-    c_api = [*pytest, SOURCE / "tests/test_c_api.py", "-k", "cuda_example", "--noconftest"]
+    c_api = [*pytest, SOURCE / "tests/package/test_c_api.py", "-k", "cuda_example", "--noconftest"]
     return [
         {"build": Stage([_install("python")], 45)},
         {
@@ -121,7 +125,7 @@ def _phases(device: str, out: Path) -> list[dict[str, Stage]]:
             "jax": Stage(
                 [
                     _install("jax", "-Ccmake.define.GPUOPT_CUDA=ON"),
-                    [*pytest, "--noconftest", "tests/test_jax.py"],
+                    [*pytest, "--noconftest", "tests/frontends/test_jax.py"],
                 ],
                 185,
                 {"CUDAARCHS": "native", "JAX_PLATFORMS": "cuda,cpu"},

@@ -9,6 +9,7 @@ import torch
 import gpuopt
 import gpuopt.optim
 from gpuopt import arrays, rules
+from tests.frontends.test_arrays import Foreign
 from tests.scripts.distributed import GPU_CHECKS
 from tests.support import ranks
 from tests.support.cases import each_format
@@ -24,7 +25,6 @@ from tests.support.runs import (
     snapshot,
 )
 from tests.support.targets import CPU
-from tests.test_arrays import Foreign
 
 BUSY_CYCLES = 200_000_000
 LAST_GPU = f"cuda:{torch.cuda.device_count() - 1}"

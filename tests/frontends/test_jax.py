@@ -337,7 +337,9 @@ def test_init_under_jit_keeps_explicit_sharding():
 @pytest.mark.parametrize("name", ["fp32", "bf16-8bit", "bf16-master"])
 def test_a_state_of_the_first_release_still_opens(name):
     """Pickled, and by the paths of its leaves. The files in tests/data are never regenerated."""
-    saved = pickle.loads((Path(__file__).parent / "data/format-1-jax.pickle").read_bytes())[name]
+    saved = pickle.loads((Path(__file__).parents[1] / "data/format-1-jax.pickle").read_bytes())[
+        name
+    ]
     rule, params = rules.AdamW(0.03), saved["params"]
     fresh = gpuopt.jax.init(rule, params, **saved["options"])
     by_path = jax.tree.map_with_path(lambda k, _: saved["leaves"][jax.tree_util.keystr(k)], fresh)

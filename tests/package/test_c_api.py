@@ -13,7 +13,7 @@ import gpuopt
 
 pytestmark = [pytest.mark.package, pytest.mark.xdist_group("c")]
 
-SOURCE = Path(__file__).resolve().parents[1]
+SOURCE = Path(__file__).resolve().parents[2]
 
 
 def call(*command):

@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.test_c_api import SOURCE, call
+from tests.package.test_c_api import SOURCE, call
 
 pytestmark = [pytest.mark.package, pytest.mark.xdist_group("packaging")]
 
