@@ -20,7 +20,8 @@ target_compile_options(gpuopt_flags INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-strict-aliasing;-Wall;-Wextra>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${GPUOPT_WERROR}>>:-Werror>")
 
-add_library(gpuopt_core STATIC kernels/planner.cpp kernels/cpu/step.cpp kernels/cpu/threads.cpp)
+add_library(gpuopt_core STATIC
+  kernels/planner.cpp kernels/traits.cpp kernels/cpu/step.cpp kernels/cpu/threads.cpp)
 find_package(Threads REQUIRED)
 find_package(OpenMP COMPONENTS CXX)
 target_link_libraries(gpuopt_core PUBLIC gpuopt_flags PRIVATE Threads::Threads)
@@ -46,7 +47,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_definitions(gpuopt_core PRIVATE GPUOPT_X86_LOOPS)
 endif()
 
-add_library(gpuopt_calls OBJECT kernels/capi/call.cpp)
+add_library(gpuopt_calls OBJECT kernels/capi/call.cpp kernels/capi/rules.cpp)
 add_library(gpuopt_cpu_api OBJECT kernels/capi/cpu.cpp)
 target_link_libraries(gpuopt_calls PUBLIC gpuopt_core)
 target_link_libraries(gpuopt_cpu_api PUBLIC gpuopt_core)

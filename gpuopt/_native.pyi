@@ -4,6 +4,9 @@ from typing import Any
 _Variant = tuple[int, int, int, int, bool, bool]
 _Batch = tuple[_Variant, int, int, int, int, int, int]
 
+CHUNK_SIZE: int
+REGISTERS_FOR_8BIT: int
+
 class Planner:
     active: int
     problem: str
@@ -15,7 +18,7 @@ class Planner:
     def bind(
         self,
         position: int,
-        rule: int,
+        formula: int,
         weight: int,
         state: int,
         sparse: bool,
@@ -34,6 +37,8 @@ class Planner:
     def cpu_update(self, table: int, settings: bytes, isa: int, threads: int) -> None: ...
 
 def instruction_sets() -> list[str]: ...
+def formulas() -> list[tuple[str, tuple[list[bool], int, int]]]: ...
+def layouts() -> dict[str, int]: ...
 def gather(params: list[Any], state: dict[Any, Any]) -> tuple[list[Any], list[Any]]: ...
 def default_threads() -> int: ...
 def zero_memory(address: int, size: int, threads: int) -> None: ...

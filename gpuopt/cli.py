@@ -85,7 +85,7 @@ def _verify_backend(name: str, place: Place, every_variant: bool) -> list[str]:
             error, problem = verify.compare(name, *place, variant, clipping=True)
         except Exception as failure:  # One kernel that does not compile should not hide the rest.
             error, problem = float("inf"), f"{type(failure).__name__}: {failure}"
-        row = largest.setdefault(variant.kernel.name.lower(), {})
+        row = largest.setdefault(variant.formula.name, {})
         column = verify.coarsest_format(variant)
         row[column] = max(row.get(column, 0), error)
         problems += [f"{name}: {variant}: {problem}"] if problem else []

@@ -1,137 +1,46 @@
-"""The update rules and their hyperparameters. docs/rules.md has the formulas."""
+"""The update rules: for each, its hyperparameters, its state and its arithmetic in NumPy.
 
-import enum
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from functools import cached_property
-from numbers import Real
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+docs/rules.md has the same formulas in prose.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias
+
+import numpy as np
+
+from gpuopt.spec.rule import (
+    Formula,
+    Number,
+    Rule,
+    Slot,
+    StateValues,
+    Traversal,
+    Values,
+    check_number,
+    is_set,
+)
 
 __all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "RMSprop", "Rule", "SparseAdam"]
 
-# A float, or a one-element array that is read at each step.
-Number: TypeAlias = Any
+Kernel = int  # A rule that 0.1.0 pickled holds a cached number of this type.
 
-# The flags that torch lacks, but for decoupled decay in its Adam.
-TEXTBOOK_FLAGS = ("eps_inside_sqrt", "lr_in_momentum", "decoupled_weight_decay")
+Examples: TypeAlias = tuple[dict[str, Any], ...]
 
-_LABELS = {
-    "lr": "learning rate",
-    "eps": "epsilon value",
-    "betas[0]": "beta parameter at index 0",
-    "betas[1]": "beta parameter at index 1",
-}
-_UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0, "rho": math.nextafter(1.0, 2.0)}
-
-
-def check_number(name: str, value: Number) -> None:
-    """Raises torch's error for a hyperparameter out of range. Arrays are only checked for size."""
-    if type(value) is float or isinstance(value, Real):
-        if not 0 <= float(value) < _UPPER_BOUNDS.get(name, math.inf):
-            span = "[0, 1]" if name == "rho" else f"[0, {_UPPER_BOUNDS.get(name, math.inf):g})"
-            label = _LABELS.get(name, f"{name} value")
-            raise ValueError(f"Invalid {label}: {value} ({name} must be in {span})")
-    elif not hasattr(value, "shape"):
-        raise TypeError(f"{name} must be a number or a one-element array, not {value!r}")
-    elif math.prod(value.shape) != 1:
-        raise ValueError(f"Tensor {name} must be 1-element")
-
-
-def check_same_variant(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
-    """Refuses the hyperparameters of a checkpoint whose state follows another formula."""
-    for name in ("amsgrad", "centered", "nesterov", *TEXTBOOK_FLAGS):
-        theirs, ours = saved.get(name) or False, own.get(name) or False
-        moot = name == "decoupled_weight_decay" and not _is_set(saved.get("weight_decay", 0))
-        if theirs != ours and not moot:
-            raise ValueError(
-                f"the checkpoint has {name}={theirs!r}, but this optimizer has {name}={ours!r}"
-            )
-
-
-class Kernel(enum.IntEnum):
-    """A rule with the flags that add a buffer: `Rule` in kernels/table.h."""
-
-    SGD = 0
-    MOMENTUM = 1
-    ADAGRAD = 2
-    ADADELTA = 3
-    RMSPROP = 4
-    RMSPROP_MOMENTUM = 5
-    RMSPROP_CENTERED = 6
-    RMSPROP_CENTERED_MOMENTUM = 7
-    ADAM = 8
-    AMSGRAD = 9
-
-
-class Slot(NamedTuple):
-    """One buffer of state, shaped like its parameter."""
-
-    key: str
-    signed: bool
-
-
+_MOMENTUM = Slot("momentum_buffer", signed=True)
+_VELOCITY = Slot("velocity", signed=True)
 _SQUARE_AVG = Slot("square_avg", signed=False)
-MOMENTUM = Slot("momentum_buffer", signed=True)
+_EXP_AVG = Slot("exp_avg", signed=True)
+_EXP_AVG_SQ = Slot("exp_avg_sq", signed=False)
 
 
-def _is_set(value: Number) -> bool:
-    # An array's value cannot be read without waiting for its device.
-    return not isinstance(value, Real) or value != 0
-
-
-class Rule:
-    """The base of the frozen dataclasses below."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]
-    accepts_sparse: ClassVar[bool] = False
-    lr: Number
-    weight_decay: Number
-    maximize: bool
-    decoupled_weight_decay: bool
-
-    @property
-    def kernel(self) -> Kernel:
-        raise NotImplementedError
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        raise NotImplementedError
-
-    @property
-    def numbers(self) -> dict[str, Number]:
-        """By name, what fills `eps`, `first` and `second` of `Group` in kernels/table.h."""
-        raise NotImplementedError
-
-    @cached_property
-    def layout(self) -> tuple[Kernel, tuple[Slot, ...], bool]:
-        """All that decides which buffers and gradients a parameter may have."""
-        return self.kernel, self.slots, self.accepts_sparse and not self.decays
-
-    @property
-    def decays(self) -> bool:
-        return _is_set(self.weight_decay)
-
-    def __post_init__(self) -> None:
-        for name, value in {
-            "lr": self.lr,
-            "weight_decay": self.weight_decay,
-            **self.numbers,
-        }.items():
-            check_number(name, value)
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if value is None and (field.type is bool or field.name == "amsgrad"):
-                object.__setattr__(self, field.name, False)  # An empty entry of a YAML file.
-            elif field.type is bool and value not in (False, True):
-                raise TypeError(f"{field.name} must be True or False, not {value!r}")
+def _root(square: Values, eps: float, eps_inside: bool) -> Any:
+    return np.sqrt(square + eps) if eps_inside else np.sqrt(square) + eps
 
 
 @dataclass(frozen=True)
 class SGD(Rule):
     """Gradient descent, with optional momentum."""
 
-    accepts_sparse = True
     lr: Number = 1e-3
     momentum: Number = 0
     dampening: Number = 0
@@ -141,31 +50,56 @@ class SGD(Rule):
     lr_in_momentum: bool = False
     decoupled_weight_decay: bool = False
 
+    formulas = (
+        Formula("Sgd", sparse=Traversal.TOUCHED_ROWS),
+        Formula("Momentum", (_MOMENTUM,), sparse=Traversal.EVERY_ROW),
+    )
+    examples = (
+        {"lr": 0.3, "weight_decay": 0.1},
+        {"lr": 0.3},
+        {"lr": 0.3, "momentum": 0.8, "nesterov": True, "maximize": True},
+    )
+    accepts_sparse = True
+    optional_slots = (_MOMENTUM, _VELOCITY)
+    needs_count = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.nesterov and (not _is_set(self.momentum) or _is_set(self.dampening)):
+        if self.nesterov and (not is_set(self.momentum) or is_set(self.dampening)):
             raise ValueError("Nesterov momentum requires a momentum and zero dampening")
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel.MOMENTUM if _is_set(self.momentum) else Kernel.SGD
+    def formula(self) -> Formula:
+        plain, with_momentum = self.formulas
+        return with_momentum if is_set(self.momentum) else plain
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        if self.kernel is Kernel.SGD:
-            return ()
-        return (Slot("velocity", signed=True) if self.lr_in_momentum else MOMENTUM,)
+        return (_VELOCITY,) if self.lr_in_momentum and self.formula.slots else self.formula.slots
 
     @property
     def numbers(self) -> dict[str, Number]:
-        return {"eps": 0.0, "momentum": self.momentum, "dampening": self.dampening}
+        return {
+            "momentum": self.momentum,
+            "dampening": self.dampening,
+            "nesterov": self.nesterov,
+            "lr_in_momentum": self.lr_in_momentum,
+        }
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        if not state:
+            return self.lr * g
+        (key,) = state
+        inside, outside = (self.lr, 1) if self.lr_in_momentum else (1, self.lr)
+        damped = 1 if t == 1 else 1 - self.dampening
+        v = state[key] = self.momentum * state[key] + damped * inside * g
+        return outside * (self.momentum * v + inside * g if self.nesterov else v)
 
 
 @dataclass(frozen=True)
 class Adagrad(Rule):
     """Divides by the root of all squared gradients so far."""
 
-    accepts_sparse = True
     lr: Number = 1e-2
     lr_decay: Number = 0
     weight_decay: Number = 0
@@ -175,21 +109,26 @@ class Adagrad(Rule):
     eps_inside_sqrt: bool = False
     decoupled_weight_decay: bool = False
 
+    formulas = (Formula("Adagrad", (Slot("sum", signed=False),), sparse=Traversal.TOUCHED_ROWS),)
+    examples = ({"lr": 0.3, "lr_decay": 0.1, "eps": 0.01},)
+    accepts_sparse = True
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("initial_accumulator_value", self.initial_accumulator_value)
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel.ADAGRAD
-
-    @property
     def slots(self) -> tuple[Slot, ...]:
-        return (Slot("sum", signed=False),)
+        return (self.formula.slots[0]._replace(first_value=self.initial_accumulator_value),)
 
     @property
     def numbers(self) -> dict[str, Number]:
-        return {"eps": self.eps, "unused": 0.0, "lr_decay": self.lr_decay}
+        return {"eps": self.eps, "lr_decay": self.lr_decay, "eps_inside_sqrt": self.eps_inside_sqrt}
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        s = state["sum"] = state["sum"] + g * g
+        rate = self.lr / (1 + (t - 1) * self.lr_decay)
+        return rate * g / _root(s, self.eps, self.eps_inside_sqrt)
 
 
 @dataclass(frozen=True)
@@ -203,17 +142,27 @@ class Adadelta(Rule):
     maximize: bool = False
     decoupled_weight_decay: bool = False
 
-    @property
-    def kernel(self) -> Kernel:
-        return Kernel.ADADELTA
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        return _SQUARE_AVG, Slot("acc_delta", signed=False)
+    formulas = (Formula("Adadelta", (_SQUARE_AVG, Slot("acc_delta", signed=False))),)
+    examples = ({"lr": 0.5, "rho": 0.7, "eps": 0.01, "weight_decay": 0.1},)
 
     @property
     def numbers(self) -> dict[str, Number]:
-        return {"eps": self.eps, "unused": 0.0, "rho": self.rho}
+        return {"eps": self.eps, "rho": self.rho}
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        r, u = self.rho, state["acc_delta"]
+        s = state["square_avg"] = r * state["square_avg"] + (1 - r) * g * g
+        d = g * np.sqrt(u + self.eps) / np.sqrt(s + self.eps)
+        state["acc_delta"] = r * u + (1 - r) * d * d
+        return self.lr * d
+
+
+_GRAD_AVG = Slot(
+    "grad_avg",
+    signed=True,
+    narrowest="float32",
+    refusal="centered RMSprop, which subtracts two moments and would go NaN: use 'float32'",
+)
 
 
 @dataclass(frozen=True)
@@ -230,20 +179,53 @@ class RMSprop(Rule):
     eps_inside_sqrt: bool = False
     decoupled_weight_decay: bool = False
 
-    @property
-    def kernel(self) -> Kernel:
-        if _is_set(self.momentum):
-            return Kernel.RMSPROP_CENTERED_MOMENTUM if self.centered else Kernel.RMSPROP_MOMENTUM
-        return Kernel.RMSPROP_CENTERED if self.centered else Kernel.RMSPROP
+    formulas = (
+        Formula("Rmsprop", (_SQUARE_AVG,)),
+        Formula("RmspropMomentum", (_SQUARE_AVG, _MOMENTUM)),
+        Formula("RmspropCentered", (_SQUARE_AVG, _GRAD_AVG)),
+        Formula("RmspropCenteredMomentum", (_SQUARE_AVG, _GRAD_AVG, _MOMENTUM)),
+    )
+    examples = (
+        {"lr": 0.3, "alpha": 0.7, "eps": 0.05, "eps_inside_sqrt": True},
+        {"lr": 0.3, "alpha": 0.7, "momentum": 0.6},
+        {"lr": 0.3, "alpha": 0.7, "centered": True},
+        {"lr": 0.3, "alpha": 0.7, "momentum": 0.6, "centered": True},
+    )
+    optional_slots = (_MOMENTUM,)
 
     @property
-    def slots(self) -> tuple[Slot, ...]:
-        mean = (Slot("grad_avg", signed=True),) if self.centered else ()
-        return _SQUARE_AVG, *mean, *((MOMENTUM,) if _is_set(self.momentum) else ())
+    def formula(self) -> Formula:
+        plain, with_momentum = self.formulas[2:] if self.centered else self.formulas[:2]
+        return with_momentum if is_set(self.momentum) else plain
 
     @property
     def numbers(self) -> dict[str, Number]:
-        return {"eps": self.eps, "momentum": self.momentum, "alpha": self.alpha}
+        return {
+            "eps": self.eps,
+            "momentum": self.momentum,
+            "alpha": self.alpha,
+            "eps_inside_sqrt": self.eps_inside_sqrt,
+        }
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        a = self.alpha
+        s = state["square_avg"] = a * state["square_avg"] + (1 - a) * g * g
+        if self.centered:
+            mean = state["grad_avg"] = a * state["grad_avg"] + (1 - a) * g
+            s = np.maximum(s - mean * mean, 0)
+        d = g / _root(s, self.eps, self.eps_inside_sqrt)
+        if "momentum_buffer" in state:
+            d = state["momentum_buffer"] = self.momentum * state["momentum_buffer"] + d
+        return self.lr * d
+
+
+_MAX_EXP_AVG_SQ = Slot(
+    "max_exp_avg_sq",
+    signed=False,
+    narrowest="bfloat16",
+    refusal="amsgrad=True, which would keep the peaks of the rounding noise: use 'bfloat16', or "
+    "amsgrad='inplace'",
+)
 
 
 @dataclass(frozen=True)
@@ -259,26 +241,51 @@ class Adam(Rule):
     eps_inside_sqrt: bool = False
     decoupled_weight_decay: bool = False
 
+    formulas = (
+        Formula("Adam", (_EXP_AVG, _EXP_AVG_SQ), sparse=Traversal.TOUCHED_ROWS),
+        Formula("Amsgrad", (_EXP_AVG, _EXP_AVG_SQ, _MAX_EXP_AVG_SQ)),
+    )
+    examples: ClassVar[Examples] = (
+        {"lr": 0.3, "betas": (0.6, 0.8), "amsgrad": True, "weight_decay": 0.1},
+    )
+
     def __post_init__(self) -> None:
-        if not hasattr(self.betas, "__len__") or len(self.betas) != 2:
-            raise ValueError(f"betas must be a pair, not {self.betas!r}")
-        object.__setattr__(self, "betas", tuple(self.betas))
         if self.amsgrad not in (None, False, True, "inplace"):
             raise ValueError(f"amsgrad must be False, True or 'inplace', not {self.amsgrad!r}")
+        object.__setattr__(self, "amsgrad", self.amsgrad or False)
         super().__post_init__()
 
     @property
-    def kernel(self) -> Kernel:
-        return Kernel.AMSGRAD if self.amsgrad and self.amsgrad != "inplace" else Kernel.ADAM
-
-    @property
-    def slots(self) -> tuple[Slot, ...]:
-        peak = (Slot("max_exp_avg_sq", signed=False),) if self.kernel is Kernel.AMSGRAD else ()
-        return Slot("exp_avg", signed=True), Slot("exp_avg_sq", signed=False), *peak
+    def formula(self) -> Formula:
+        plain, with_maximum = self.formulas
+        return plain if self.amsgrad in (False, "inplace") else with_maximum
 
     @property
     def numbers(self) -> dict[str, Number]:
-        return {"eps": self.eps, "betas[0]": self.betas[0], "betas[1]": self.betas[1]}
+        return {
+            "eps": self.eps,
+            "betas[0]": self.betas[0],
+            "betas[1]": self.betas[1],
+            "eps_inside_sqrt": self.eps_inside_sqrt,
+            "in_place": self.amsgrad == "inplace",
+        }
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        b1, b2 = self.betas
+        m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
+        v = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
+        if self.amsgrad == "inplace":
+            v = np.maximum(state["exp_avg_sq"], v)
+        state["exp_avg_sq"] = v
+        if "max_exp_avg_sq" in state:
+            v = state["max_exp_avg_sq"] = np.maximum(state["max_exp_avg_sq"], v)
+        # sqrt(V) is taken as sqrt(v) / sqrt(1 - b2^t), since V can overflow where v does not.
+        root = (1 - b2**t) ** 0.5
+        if self.eps_inside_sqrt:
+            denominator = np.sqrt(v + self.eps * root**2) / root
+        else:
+            denominator = np.sqrt(v) / root + self.eps
+        return self.lr / (1 - b1**t) * m / denominator
 
 
 @dataclass(frozen=True)
@@ -287,6 +294,8 @@ class AdamW(Adam):
 
     weight_decay: Number = 1e-2
     decoupled_weight_decay: bool = True
+
+    examples = ({"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "weight_decay": 0.2},)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -298,6 +307,7 @@ class AdamW(Adam):
 class SparseAdam(Adam):
     """torch's SparseAdam on sparse gradients, which moves only their rows; Adam on dense ones."""
 
+    examples = ({"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01},)
     accepts_sparse = True
 
     def __post_init__(self) -> None:
@@ -305,3 +315,15 @@ class SparseAdam(Adam):
         for name in ("amsgrad", "eps_inside_sqrt"):
             if getattr(self, name):
                 raise ValueError(f"SparseAdam does not support {name}")
+
+    def change_of_rows(self, g: Values, state: StateValues, t: int) -> Any:
+        b1, b2 = self.betas
+        m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
+        v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
+        return self.lr / (1 - b1**t) * m / ((np.sqrt(v) + self.eps) / (1 - b2**t) ** 0.5)
+
+
+RULES: tuple[type[Rule], ...] = tuple(
+    found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]
+)
+FORMULAS = {formula.name: formula for rule in RULES for formula in rule.formulas}

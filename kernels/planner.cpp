@@ -5,7 +5,7 @@
 #include <limits>
 #include <stdexcept>
 
-#include "traversal.h"
+#include "traits.h"
 
 namespace gpuopt {
 namespace {
@@ -15,6 +15,8 @@ i64 element_count(const View& v) {
   for (int d = 0; d < v.ndim; ++d) count *= v.shape[d];
   return count;
 }
+
+const Traits& traits_of(const Tensor& t) { return all_traits()[t.formula]; }
 
 Dtype real_part(Dtype dtype) {
   if (dtype == Dtype::kComplex64) return Dtype::kFloat32;
@@ -92,6 +94,7 @@ const char* check_grad(const Tensor& t, i64 count) {
     return pairs_with(t.grad, t.weight, count) ? nullptr
                                                : "its gradient has another shape or layout";
 
+  if (traits_of(t).sparse == Traversal::kDense) return "its rule takes no sparse gradient";
   if (t.grad.ndim != 2 || t.keys.ndim != 1 || t.keys.dtype != Dtype::kInt64 ||
       t.keys.shape[0] != t.grad.shape[0] || !is_reachable(t.keys, t.weight.device, t.keys.shape[0]))
     return "its sparse gradient needs one int64 key per row of values";
@@ -121,13 +124,14 @@ const char* check_state(const Tensor& t, i64 count) {
     if (!fits || !is_writable(t.master, device, count)) return "its master weights do not fit it";
   }
 
-  if (slot_count(t.rule) == 0) return nullptr;
+  const Traits& traits = traits_of(t);
+  if (traits.slots == 0) return nullptr;
   const bool follows_weight = !is_float(t.weight.dtype) || t.weight.dtype == Dtype::kFloat64;
   if (follows_weight ? t.state != t.weight.dtype : t.state == Dtype::kFloat64)
     return "its state format does not suit its dtype";
-  if (!follows_weight && !accepts_state(t.rule, t.state))
+  if (!follows_weight && !accepts_state(traits.narrowest_state, t.state))
     return "its rule does not accept this state format";
-  for (int k = 0; k < slot_count(t.rule); ++k) {
+  for (int k = 0; k < traits.slots; ++k) {
     const View& slot = t.slots[k];
     if (!is_writable(slot, device, count))
       return "its state is null, misaligned, read-only or on another device";
@@ -154,8 +158,15 @@ const char* check(const Tensor& t, i64 count) {
 Variant variant_of(const Tensor& t) {
   const Dtype weight = real_part(t.weight.dtype);
   const Dtype arithmetic = weight == Dtype::kFloat64 ? weight : Dtype::kFloat32;
-  const Dtype state = slot_count(t.rule) ? real_part(t.state) : arithmetic;
-  return {t.rule, weight, real_part(t.grad.dtype), state, t.has_master, t.sparse};
+  const Traits& traits = traits_of(t);
+  const Dtype state = traits.slots ? real_part(t.state) : arithmetic;
+  return {t.formula,
+          traits.slots,
+          weight,
+          real_part(t.grad.dtype),
+          state,
+          t.has_master,
+          t.sparse ? traits.sparse : Traversal::kDense};
 }
 
 u32 alignment_flags(const Row& row, const Variant& v) {
@@ -169,13 +180,14 @@ u32 alignment_flags(const Row& row, const Variant& v) {
 }
 
 i64 chunks_of(const Row& row, const Variant& v, i64 chunk_size) {
-  if (!v.sparse || row.size == 0) return (row.size + chunk_size - 1) / chunk_size;
-  return visits_every_row(v.rule) ? row.size / row.width : row.entries;
+  if (v.traversal == Traversal::kDense || row.size == 0)
+    return (row.size + chunk_size - 1) / chunk_size;
+  return v.traversal == Traversal::kEveryRow ? row.size / row.width : row.entries;
 }
 
 bool same(const Variant& a, const Variant& b) {
-  return a.rule == b.rule && a.weight == b.weight && a.grad == b.grad && a.state == b.state &&
-         a.master == b.master && a.sparse == b.sparse;
+  return a.formula == b.formula && a.weight == b.weight && a.grad == b.grad && a.state == b.state &&
+         a.master == b.master && a.traversal == b.traversal;
 }
 
 template <class T>
@@ -241,7 +253,7 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.weight = writes(t.weight, row.size * bytes_of(variant.weight));
   row.count = writes(t.count, bytes_of(t.count.dtype));
   if (t.has_master) row.master = writes(t.master, row.size * master_bytes(variant));
-  for (int k = 0; k < slot_count(t.rule); ++k) {
+  for (int k = 0; k < variant.slots; ++k) {
     row.slots[k] = writes(t.slots[k], row.size * bytes_of(variant.state));
     if (t.state == Dtype::kUint8) row.scales[k] = writes(t.scales[k], element_count(t.scales[k]));
   }
@@ -257,6 +269,7 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.seed = t.seed;
   row.group = t.group;
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
+  if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
   row.count_dtype = t.count.dtype;
   rows_for(t.weight.device, variant).push_back(row);
   return nullptr;
@@ -270,8 +283,9 @@ const char* Planner::add_gradient(const View& grad, i32 id) {
   if (!is_float(grad.dtype) || !is_reachable(grad, grad.device, row.size))
     return "its gradient is misaligned or not floating-point";
   if (row.size) read_.push_back({row.grad, row.grad + row.size * bytes_of(grad.dtype), id});
-  rows_for(grad.device, {Rule::kSgd, grad.dtype, grad.dtype, grad.dtype, false, false})
-      .push_back(row);
+  Variant only_gradient{};  // The norm reads nothing else of it.
+  only_gradient.grad = grad.dtype;
+  rows_for(grad.device, only_gradient).push_back(row);
   return nullptr;
 }
 

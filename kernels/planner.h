@@ -28,7 +28,7 @@ struct View {
 };
 
 struct Tensor {
-  Rule rule{};
+  i32 formula = 0;
   Dtype state{};  // The format that the slots must have.
   bool has_master = false;
   bool sparse = false;  // Then `grad` is [entries, width], and `keys` is set.

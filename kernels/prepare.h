@@ -1,12 +1,9 @@
 // The work done once per tensor, in float64: the skip, the step count and the coefficients.
+// Include the arithmetic (namespace `lanes`) first.
 #pragma once
 
 #include "noise.h"
-#include "table.h"
-
-#ifndef __CUDACC__
-#include <math.h>
-#endif
+#include "rules.h"
 
 namespace gpuopt {
 
@@ -29,7 +26,7 @@ GPUOPT_INLINE void store_number(i64 address, Dtype dtype, double x) {
 }
 
 GPUOPT_INLINE double value_of(const Scalar& s) {
-  return s.address ? load_number(s.address, Dtype(s.dtype)) : s.value;
+  return s.address ? load_number(s.address, Dtype(s.dtype)) : s.constant;
 }
 
 GPUOPT_INLINE void store_norm(const Settings& s, double sum_of_squares) {
@@ -46,44 +43,18 @@ GPUOPT_INLINE void count_skip(const Settings& s) {
     store_number(s.skipped.address, Dtype(s.skipped.dtype), value_of(s.skipped) + 1);
 }
 
-// By squaring: unlike pow, it gives the same bits on every device.
-GPUOPT_INLINE double integer_power(double base, i64 exponent) {
-  double result = 1;
-  for (; exponent > 0; exponent >>= 1, base *= base)
-    if (exponent & 1) result *= base;
-  return result;
-}
+// Runs the formula's own `prepare`, and lays its coefficients out by position.
+struct PrepareFormula {
+  formulas::Step& step;
+  const double (&numbers)[kMaxNumbers];
+  double (&own)[kOwnCoefficients];
 
-GPUOPT_INLINE Coefficients<double> rule_coefficients(const Group& group, double step, bool sparse) {
-  const double lr = value_of(group.lr), decay = value_of(group.weight_decay);
-  const double eps = value_of(group.eps);
-  const double first = value_of(group.first), second = value_of(group.second);
-  const Rule rule = Rule(group.rule);
-  const bool decoupled = group.flags & Group::kDecoupledDecay;
-  const bool inside = (group.flags & Group::kEpsInsideSqrt) || rule == Rule::kAdadelta;
-
-  Coefficients<double> c;
-  c.grad_factor = group.flags & Group::kMaximize ? -1 : 1;
-  c.l2 = decoupled ? 0 : decay;
-  c.shrink = decoupled ? 1 - lr * decay : 1;
-  c.rate = lr;
-  c.keep1 = first, c.gain1 = 1 - first;
-  c.keep2 = second, c.gain2 = 1 - second;
-  c.eps_inside = inside ? eps : 0;
-  c.eps_outside = inside ? 0 : eps;
-  if (rule == Rule::kMomentum) {
-    c.gain1 = step == 1 ? 1 : 1 - second;
-    if (group.flags & Group::kRateInMomentum) c.gain1 *= lr, c.rate = 1;
-  } else if (rule == Rule::kAdagrad) {
-    c.rate = lr / (1 + (step - 1) * second);
-  } else if (rule == Rule::kAdam || rule == Rule::kAmsgrad) {
-    const double correction = 1 - integer_power(second, i64(step)), root = sqrt(correction);
-    c.rate = lr * root / (1 - integer_power(first, i64(step)));
-    // SparseAdam adds epsilon to the uncorrected root.
-    if (!sparse) c.eps_inside *= correction, c.eps_outside *= root;
+  template <class Formula>
+  GPUOPT_INLINE void operator()(Formula) const {
+    const auto named = Formula::prepare(step, by_position<typename Formula::Numbers>(numbers));
+    if constexpr (sizeof named >= sizeof(double)) memcpy(own, &named, sizeof named);
   }
-  return c;
-}
+};
 
 GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepared& out) {
   if (skips(settings)) {
@@ -91,24 +62,37 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
     return;
   }
   const Group& group = reinterpret_cast<const Group*>(&settings + 1)[row.group];
-  const double step = load_number(row.count, row.count_dtype) + 1;
-  store_number(row.count, row.count_dtype, step);
+  const double count = load_number(row.count, row.count_dtype) + 1;
+  store_number(row.count, row.count_dtype, count);
 
-  Coefficients<double> c = rule_coefficients(group, step, row.flags & Row::kSparse);
+  const double lr = value_of(group.lr), decay = value_of(group.weight_decay);
   const double clip =
       settings.max_norm > 0 ? settings.max_norm / (value_of(settings.norm) + 1e-6) : 1;
-  c.grad_factor *= (clip < 1 ? clip : 1) / value_of(settings.grad_scale);
+  const double factor = (clip < 1 ? clip : 1) / value_of(settings.grad_scale);
+  const bool decoupled = group.flags & Group::kDecoupledDecay;
+  Coefficients<double> c{};
+  c.grad_factor = group.flags & Group::kMaximize ? -factor : factor;
+  c.l2 = decoupled ? 0 : decay;
+  c.shrink = decoupled ? 1 - lr * decay : 1;
 
-  out.wide = c;
-  out.narrow = {float(c.grad_factor), float(c.l2),         float(c.shrink), float(c.rate),
-                float(c.keep1),       float(c.gain1),      float(c.keep2),  float(c.gain2),
-                float(c.eps_inside),  float(c.eps_outside)};
-  // A GPU's reciprocal takes a denormal divisor for zero.
-  if (c.eps_outside > 0 && c.eps_outside < 0x1p-126) out.narrow.eps_outside = 0x1p-126f;
-  out.key = step_key(row.seed, u32(i64(step)));
-  out.flags = (c.l2 != 0 ? Prepared::kL2 : 0u) |
-              (group.flags & Group::kNesterov ? Prepared::kNesterov : 0u) |
-              (group.flags & Group::kInPlaceMaximum ? Prepared::kInPlaceMaximum : 0u);
+  double numbers[kMaxNumbers];
+  GPUOPT_UNROLL
+  for (int k = 0; k < kMaxNumbers; ++k) numbers[k] = value_of(group.numbers[k]);
+  formulas::Step step{count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr};
+  formulas::Formulas::with(group.formula, PrepareFormula{step, numbers, c.own});
+  c.rate = step.rate;
+
+  if (step.in_float64) {
+    out.float64 = c;
+  } else {
+    out.float32 = {float(c.grad_factor), float(c.l2), float(c.shrink), float(c.rate), {}};
+    GPUOPT_UNROLL
+    for (int k = 0; k < kOwnCoefficients; ++k) out.float32.own[k] = float(c.own[k]);
+  }
+  out.key = step_key(row.seed, u32(i64(count)));
+  out.flags =
+      (c.l2 != 0 ? Prepared::kL2 : 0u) | (step.alternative ? Prepared::kAlternative : 0u) |
+      (step.needs_denormals || !(fabs(factor) >= 0x1p-126) ? Prepared::kNeedsDenormals : 0u);
 }
 
 }  // namespace gpuopt

@@ -1,85 +1,209 @@
-// The update rules on one element, for the CPU, NVRTC and nvcc.
+// The formulas, for the CPU, NVRTC and nvcc. Each is one struct, and `Formulas` lists them all.
+//
+// A formula has:
+//   Slots<...>    its base, which declares its arrays of state
+//   Numbers       its hyperparameters, in the order of `numbers` in gpuopt/rules.py
+//   Own<T>        the coefficients that `prepare` hands to `update`
+//   prepare       runs once per tensor, in float64
+//   update        runs once per element: advances the state, and returns what `rate` multiplies
+//
 // T is a float, a double or a vector of them. Include its arithmetic (namespace `lanes`) first.
 #pragma once
 
-#include "table.h"
+#include "formula.h"
 
-namespace gpuopt {
+namespace gpuopt::formulas {
 
-template <class T>
-GPUOPT_INLINE T average_square(T average, T x, const Coefficients<T>& c) {
-  return lanes::fma(c.gain2 * x, x, c.keep2 * average);
-}
+struct Sgd : Slots<Dtype::kFloat32> {
+  static constexpr const char* kName = "Sgd";
+  static constexpr Traversal kSparse = Traversal::kTouchedRows;
+  struct Numbers {};
+  template <class T>
+  struct Own {};
 
-template <class T>
-GPUOPT_INLINE T over_root(T x, T square, const Coefficients<T>& c) {
-  return lanes::div(x, lanes::sqrt(square + c.eps_inside) + c.eps_outside);
-}
+  static GPUOPT_INLINE Own<double> prepare(Step&, Numbers) { return {}; }
 
-template <class T>
-GPUOPT_INLINE T momentum(T g, T& v, const Coefficients<T>& c, u32 flags) {
-  const T push = c.gain1 * g;
-  v = lanes::fma(c.keep1, v, push);
-  return flags & Prepared::kNesterov ? lanes::fma(c.keep1, v, push) : v;
-}
-
-template <class T>
-GPUOPT_INLINE T adagrad(T g, T& sum, const Coefficients<T>& c) {
-  sum = lanes::fma(g, g, sum);
-  return over_root(g, sum, c);
-}
-
-template <class T>
-GPUOPT_INLINE T adadelta(T g, T& s, T& u, const Coefficients<T>& c) {
-  s = average_square(s, g, c);
-  const T d = lanes::div(lanes::sqrt(u + c.eps_inside), lanes::sqrt(s + c.eps_inside)) * g;
-  u = average_square(u, d, c);
-  return d;
-}
-
-template <bool kCentered, bool kMomentum, class T>
-GPUOPT_INLINE T rmsprop(T g, T& s, T& v, T& mean, const Coefficients<T>& c) {
-  s = average_square(s, g, c);
-  if (kCentered) mean = lanes::fma(c.gain2, g - mean, mean);
-  const T variance = lanes::fma(-mean, mean, s);  // Rounding can leave it below zero.
-  const T d = over_root(g, !kCentered ? s : variance < T{} ? T{} : variance, c);
-  if (kMomentum) v = lanes::fma(c.keep1, v, d);
-  return kMomentum ? v : d;
-}
-
-// Prepare has folded both bias corrections into the rate and epsilon.
-template <bool kAmsgrad, class T>
-GPUOPT_INLINE T adam(T g, T& m, T& v, T& peak, const Coefficients<T>& c, u32 flags) {
-  m = lanes::fma(c.keep1, m, c.gain1 * g);
-  const T fresh = average_square(v, g, c);
-  v = !kAmsgrad && (flags & Prepared::kInPlaceMaximum) ? (v > fresh ? v : fresh) : fresh;
-  if (kAmsgrad) peak = peak > v ? peak : v;
-  return over_root(m, kAmsgrad ? peak : v, c);
-}
-
-template <Rule R, class T>
-GPUOPT_INLINE T direction(T g, T (&s)[kMaxSlots], const Coefficients<T>& c, u32 flags) {
-  switch (R) {
-    case Rule::kMomentum: return momentum(g, s[0], c, flags);
-    case Rule::kAdagrad: return adagrad(g, s[0], c);
-    case Rule::kAdadelta: return adadelta(g, s[0], s[1], c);
-    case Rule::kRmsprop: return rmsprop<false, false>(g, s[0], s[1], s[2], c);
-    case Rule::kRmspropMomentum: return rmsprop<false, true>(g, s[0], s[1], s[2], c);
-    case Rule::kRmspropCentered: return rmsprop<true, false>(g, s[0], s[2], s[1], c);
-    case Rule::kRmspropCenteredMomentum: return rmsprop<true, true>(g, s[0], s[2], s[1], c);
-    case Rule::kAdam: return adam<false>(g, s[0], s[1], s[2], c, flags);
-    case Rule::kAmsgrad: return adam<true>(g, s[0], s[1], s[2], c, flags);
-    default: return g;
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>&, const Own<T>&, bool) {
+    return g;
   }
-}
+};
 
-// Advances the state `s` and returns the new weight.
-template <Rule R, class T>
-GPUOPT_INLINE T apply_rule(T w, T g, T (&s)[kMaxSlots], const Coefficients<T>& c, u32 flags) {
-  g = g * c.grad_factor;
-  // A branch, since zero times an infinite weight (a mask, say) would be NaN.
-  if (flags & Prepared::kL2) g = lanes::fma(c.l2, w, g);
-  return lanes::fma(-c.rate, direction<R>(g, s, c, flags), w * c.shrink);
-}
+struct Momentum : Slots<Dtype::kUint8, kSigned> {
+  static constexpr const char* kName = "Momentum";
+  static constexpr Traversal kSparse = Traversal::kEveryRow;
+  struct Numbers {
+    double momentum, dampening, nesterov, lr_in_momentum;
+  };
+  template <class T>
+  struct Own {
+    T momentum, push;
+  };
 
-}  // namespace gpuopt
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    double push = step.count == 1 ? 1 : 1 - n.dampening;
+    if (n.lr_in_momentum) push *= step.rate, step.rate = 1;
+    step.alternative = n.nesterov;
+    return {n.momentum, push};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool nesterov) {
+    T& v = state[0];
+    const T push = c.push * g;
+    v = lanes::fma(c.momentum, v, push);
+    return nesterov ? lanes::fma(c.momentum, v, push) : v;
+  }
+};
+
+struct Adagrad : Slots<Dtype::kUint8, kNonNegative> {
+  static constexpr const char* kName = "Adagrad";
+  static constexpr Traversal kSparse = Traversal::kTouchedRows;
+  struct Numbers {
+    double eps, lr_decay, eps_inside_sqrt;
+  };
+  template <class T>
+  using Own = Root<T>;
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    step.rate /= 1 + (step.count - 1) * n.lr_decay;
+    return guarded_root(step, n.eps, n.eps_inside_sqrt);
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& root, bool) {
+    T& sum = state[0];
+    sum = lanes::fma(g, g, sum);
+    return root.divide(g, sum);
+  }
+};
+
+struct Adadelta : Slots<Dtype::kUint8, kNonNegative, kNonNegative> {
+  static constexpr const char* kName = "Adadelta";
+  struct Numbers {
+    double eps, rho;
+  };
+  template <class T>
+  struct Own {
+    Average<T> rho;
+    T eps;
+  };
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    return {average(n.rho), guarded_root(step, n.eps, true).eps_inside};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+    T &s = state[0], &u = state[1];
+    s = c.rho.add_square(s, g);
+    const T d = lanes::div(lanes::sqrt(u + c.eps), lanes::sqrt(s + c.eps)) * g;
+    u = c.rho.add_square(u, d);
+    return d;
+  }
+};
+
+// The slots are the mean square, then the mean if centered, then the momentum if there is one.
+template <bool kCentered, bool kMomentum>
+struct RmspropArithmetic {
+  struct Numbers {
+    double eps, momentum, alpha, eps_inside_sqrt;
+  };
+  template <class T>
+  struct Own {
+    Average<T> alpha;
+    Root<T> root;
+    T momentum;
+  };
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    return {average(n.alpha), guarded_root(step, n.eps, n.eps_inside_sqrt), n.momentum};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+    T square = state[0] = c.alpha.add_square(state[0], g);
+    if (kCentered) {
+      T& mean = state[1];
+      mean = lanes::fma(c.alpha.gain, g - mean, mean);
+      const T variance = lanes::fma(-mean, mean, square);
+      square = variance < T{} ? T{} : variance;  // Rounding can leave it below zero.
+    }
+    const T d = c.root.divide(g, square);
+    if (!kMomentum) return d;
+    T& v = state[1 + kCentered];
+    return v = lanes::fma(c.momentum, v, d);
+  }
+};
+
+struct Rmsprop : Slots<Dtype::kUint8, kNonNegative>, RmspropArithmetic<false, false> {
+  static constexpr const char* kName = "Rmsprop";
+};
+
+struct RmspropMomentum : Slots<Dtype::kUint8, kNonNegative, kSigned>,
+                         RmspropArithmetic<false, true> {
+  static constexpr const char* kName = "RmspropMomentum";
+};
+
+struct RmspropCentered : Slots<Dtype::kFloat32, kNonNegative, kSigned>,
+                         RmspropArithmetic<true, false> {
+  static constexpr const char* kName = "RmspropCentered";
+};
+
+struct RmspropCenteredMomentum : Slots<Dtype::kFloat32, kNonNegative, kSigned, kSigned>,
+                                 RmspropArithmetic<true, true> {
+  static constexpr const char* kName = "RmspropCenteredMomentum";
+};
+
+struct AdamCoefficients {
+  struct Numbers {
+    double eps, b1, b2, eps_inside_sqrt, in_place;
+  };
+  template <class T>
+  struct Own {
+    Average<T> b1, b2;
+    Root<T> root;
+  };
+
+  // Both bias corrections go into the rate and epsilon, so `update` needs neither.
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    const double correction = step.bias_correction(n.b2), root = sqrt(correction);
+    step.rate = step.rate * root / step.bias_correction(n.b1);
+    step.alternative = n.in_place;
+    // SparseAdam adds epsilon to the uncorrected root.
+    const double eps = step.sparse ? n.eps : n.eps * (n.eps_inside_sqrt ? correction : root);
+    return {average(n.b1), average(n.b2), guarded_root(step, eps, n.eps_inside_sqrt)};
+  }
+};
+
+struct Adam : Slots<Dtype::kUint8, kSigned, kNonNegative>, AdamCoefficients {
+  static constexpr const char* kName = "Adam";
+  static constexpr Traversal kSparse = Traversal::kTouchedRows;
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool in_place_maximum) {
+    T &m = state[0], &v = state[1];
+    m = c.b1.add(m, g);
+    const T fresh = c.b2.add_square(v, g);
+    v = in_place_maximum ? maximum(v, fresh) : fresh;
+    return c.root.divide(m, v);
+  }
+};
+
+struct Amsgrad : Slots<Dtype::kBfloat16, kSigned, kNonNegative, kNonNegative>, AdamCoefficients {
+  static constexpr const char* kName = "Amsgrad";
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+    T &m = state[0], &v = state[1], &peak = state[2];
+    m = c.b1.add(m, g);
+    v = c.b2.add_square(v, g);
+    peak = maximum(peak, v);
+    return c.root.divide(m, peak);
+  }
+};
+
+using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
+                      RmspropCenteredMomentum, Adam, Amsgrad>;
+
+}  // namespace gpuopt::formulas

@@ -1,4 +1,4 @@
-// The tables that a step's kernels read. gpuopt/spec/table.py mirrors the numbers and offsets.
+// The tables that a step's kernels read. gpuopt/spec/table.py mirrors them.
 // Device code includes this file, and NVRTC has no standard headers.
 #pragma once
 
@@ -51,57 +51,30 @@ GPUOPT_CONSTEXPR int bytes_of(Dtype dtype) {
   }
 }
 
-// A rule with the flags that add a buffer. Every other option is a run-time coefficient.
-enum class Rule : i32 {
-  kSgd,
-  kMomentum,
-  kAdagrad,
-  kAdadelta,
-  kRmsprop,
-  kRmspropMomentum,
-  kRmspropCentered,
-  kRmspropCenteredMomentum,
-  kAdam,
-  kAmsgrad,
-};
+// Which elements a step visits: all, the rows in which a sparse gradient has entries, or every row
+// although the gradient is sparse.
+enum class Traversal : i32 { kDense, kTouchedRows, kEveryRow };
 
-constexpr int kRuleCount = 10;
 constexpr int kMaxSlots = 3;
-constexpr int kMaxScaledSlots = 2;  // No rule with three slots accepts 8-bit state.
+constexpr int kMaxScaledSlots = 2;  // No formula with three slots accepts 8-bit state.
 constexpr int kScaleBlock = 32;
+constexpr int kMaxNumbers = 5;
+constexpr int kOwnCoefficients = 8;
+// What a GPU thread with 8-bit state may use. Left to itself, ptxas spills to stay at 80.
+constexpr int kRegistersFor8Bit = 96;
 
-GPUOPT_CONSTEXPR int slot_count(Rule rule) {
-  switch (rule) {
-    case Rule::kSgd: return 0;
-    case Rule::kMomentum:
-    case Rule::kAdagrad:
-    case Rule::kRmsprop: return 1;
-    case Rule::kRmspropCenteredMomentum:
-    case Rule::kAmsgrad: return 3;
-    default: return 2;
-  }
+GPUOPT_CONSTEXPR bool accepts_state(Dtype narrowest, Dtype state) {
+  const bool stores_state = state <= Dtype::kBfloat16 || state == Dtype::kUint8;
+  return stores_state && bytes_of(state) >= bytes_of(narrowest);
 }
 
-GPUOPT_CONSTEXPR bool slot_is_signed(Rule rule, int slot) {
-  if (rule == Rule::kMomentum || rule == Rule::kAdam || rule == Rule::kAmsgrad) return slot == 0;
-  return rule != Rule::kAdadelta && slot > 0;
-}
-
-GPUOPT_CONSTEXPR bool is_centered(Rule rule) {
-  return rule == Rule::kRmspropCentered || rule == Rule::kRmspropCenteredMomentum;
-}
-
-GPUOPT_CONSTEXPR bool accepts_state(Rule rule, Dtype state) {
-  if (state == Dtype::kFloat64 || state == Dtype::kFloat32) return true;
-  if (rule == Rule::kSgd || is_centered(rule)) return false;
-  return state == Dtype::kBfloat16 || (state == Dtype::kUint8 && rule != Rule::kAmsgrad);
-}
-
-// All that a launch is compiled for.
+// All that an update kernel is compiled for.
 struct Variant {
-  Rule rule;
+  i32 formula;  // Its index in `Formulas`, in rules.h.
+  i32 slots;    // How many that formula has.
   Dtype weight, grad, state;
-  bool master, sparse;
+  bool master;
+  Traversal traversal;
 };
 
 // bf16 keeps the 16 low bits of the fp32 value, fp16 a whole copy.
@@ -114,13 +87,13 @@ GPUOPT_CONSTEXPR int vector_elements(Variant v) {
   int widest = bytes_of(v.weight);
   if (bytes_of(v.grad) > widest) widest = bytes_of(v.grad);
   if (master_bytes(v) > widest) widest = master_bytes(v);
-  if (slot_count(v.rule) > 0 && bytes_of(v.state) > widest) widest = bytes_of(v.state);
+  if (v.slots > 0 && bytes_of(v.state) > widest) widest = bytes_of(v.state);
   return 16 / widest;
 }
 
 // One tensor. Addresses are integers, so the host can build rows for any device.
 struct Row {
-  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4 };
+  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8 };
 
   i64 weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots];
   i64 count;  // The step count.
@@ -134,33 +107,23 @@ struct Row {
   u32 flags;
   Dtype count_dtype;
 };
-static_assert(sizeof(Row) == 128, "gpuopt/spec/table.py mirrors Row");
 
-// A number given by value, or by address where that is not zero.
+// A number given as a constant, or by address where that is not zero.
 struct Scalar {
-  double value;
+  double constant;
   i64 address;
   i64 dtype;
 };
 
 // One parameter group.
 struct Group {
-  enum : i64 {
-    kMaximize = 1,
-    kDecoupledDecay = 2,
-    kEpsInsideSqrt = 4,
-    kNesterov = 8,
-    kRateInMomentum = 16,
-    kInPlaceMaximum = 32,
-  };
+  enum : u32 { kMaximize = 1, kDecoupledDecay = 2 };
 
-  Scalar lr, weight_decay, eps;
-  Scalar first;   // momentum or beta1
-  Scalar second;  // dampening, lr_decay, rho, alpha or beta2
-  i64 rule;
-  i64 flags;
+  Scalar lr, weight_decay;
+  Scalar numbers[kMaxNumbers];  // The formula's own.
+  i32 formula;
+  u32 flags;
 };
-static_assert(sizeof(Group) == 136, "gpuopt/spec/table.py mirrors Group");
 
 // What holds for the whole step. The groups follow it in memory.
 struct Settings {
@@ -169,26 +132,24 @@ struct Settings {
   Scalar norm;     // Written by the norm's last kernel and read by prepare.
   Scalar skipped;  // A counter to advance on a skip, if it has an address.
 };
-static_assert(sizeof(Settings) == 104, "gpuopt/spec/table.py mirrors Settings");
 
 template <class T>
 struct Coefficients {
   T grad_factor;  // Sign, unscaling and clipping together.
   T l2, shrink, rate;
-  T keep1, gain1;  // First moment or momentum.
-  T keep2, gain2;  // Second moment.
-  T eps_inside, eps_outside;
+  T own[kOwnCoefficients];  // The formula's.
 };
 
 // What prepare hands to update for one tensor.
 struct alignas(16) Prepared {
-  enum : u32 { kSkip = 1, kL2 = 2, kNesterov = 4, kInPlaceMaximum = 8 };
+  enum : u32 { kSkip = 1, kL2 = 2, kAlternative = 4, kNeedsDenormals = 8 };
 
-  Coefficients<float> narrow;
+  union {
+    Coefficients<float> float32;
+    Coefficients<double> float64;  // For a row with kFloat64.
+  };
   u32 key;  // Seeds this step's stochastic rounding.
   u32 flags;
-  Coefficients<double> wide;
 };
-static_assert(sizeof(Prepared) == 128, "gpuopt/spec/table.py mirrors Prepared");
 
 }  // namespace gpuopt

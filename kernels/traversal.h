@@ -21,9 +21,6 @@ GPUOPT_INLINE int first_chunk_of_part(i64 chunks, i64 part, i64 parts) {
   return int(chunks * part / parts);
 }
 
-// Momentum moves every row of the table. Other rules visit the gradient's entries.
-GPUOPT_CONSTEXPR bool visits_every_row(Rule rule) { return rule == Rule::kMomentum; }
-
 // A table row and the keys [begin, end) whose gradients add up to its own.
 struct SparseRun {
   i64 row, begin, end;
@@ -33,9 +30,10 @@ GPUOPT_INLINE i64 entry_of(i64 key) { return key & 0xFFFFFFFFll; }
 
 // The run of sparse chunk `chunk`. Its row is negative where the chunk has nothing to do: a run
 // belongs to its first entry, and an index outside the table is never followed.
-GPUOPT_INLINE SparseRun sparse_run(const Row& row, const i64* keys, i64 chunk, bool every_row) {
+GPUOPT_INLINE SparseRun sparse_run(const Row& row, const i64* keys, i64 chunk,
+                                   Traversal traversal) {
   SparseRun run{chunk, 0, row.entries};
-  if (every_row) {
+  if (traversal == Traversal::kEveryRow) {
     while (run.begin < run.end) {
       const i64 middle = (run.begin + run.end) / 2;
       if (keys[middle] >> 32 < chunk) {

@@ -1,12 +1,12 @@
 """What the compilers make of AdamW in each format on sm_90, beside what an H100 can issue."""
 
-from gpuopt.rules import Kernel
+from gpuopt.rules import FORMULAS
 from gpuopt.spec.formats import numpy_dtype
 from gpuopt.spec.table import Variant
 from perf import markdown
 
 ADAMW_FORMATS = {
-    name: Variant(Kernel.ADAM, weight, weight, state, master, sparse=False)
+    name: Variant(FORMULAS["Adam"], weight, weight, state, master, sparse=False)
     for name, (weight, state, master) in {
         "fp32": ("float32", "float32", False),
         "fp32, bf16 state": ("float32", "bfloat16", False),
@@ -53,7 +53,7 @@ def report() -> str:
     rows = []
     for name, variant in ADAMW_FORMATS.items():
         for backend in ("triton", "cupy"):
-            code = offline.compile_for(backend, "update", variant)
+            code = offline.compile_for(backend, variant)
             loop, moved = code.main_loop(), bytes_moved(variant) * _ELEMENTS_PER_ITERATION
             widths = ", ".join(map(str, sorted({i.access_bits for i in loop} - {0}, reverse=True)))
             budget = moved * H100_INSTRUCTIONS_PER_BYTE

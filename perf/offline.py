@@ -11,9 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from gpuopt.backends.cupy import compiler
-from gpuopt.backends.gpu import Stage, Tuning
+from gpuopt.backends.gpu import Kernel, Tuning
 from gpuopt.backends.triton import launch
-from gpuopt.spec.table import Variant
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -131,24 +130,21 @@ def disassemble(cubin: bytes, shared_bytes: int | None = None) -> Code:
     return Code(usage["REG"], usage["STACK"] + usage["LOCAL"], shared, instructions)
 
 
-def triton_binary(
-    stage: Stage, variant: Variant | None, target: str, tuning: Tuning = _DEFAULT
-) -> tuple[bytes, int]:
+def triton_binary(kernel: Kernel, target: str, tuning: Tuning = _DEFAULT) -> tuple[bytes, int]:
     """What the backend's own launcher compiles, and its shared memory."""
     driver = StandInDriver(target)
-    launch.build(stage, variant, tuning)(1, (0, 0, 0, 1, 16), 0)
+    launch.build(kernel, tuning)(1, (0, 0, 0, 1, 16), 0)
     ((_, compiled),) = driver.launches
     return compiled[0], compiled[1]
 
 
 def compile_for(
     backend: str,
-    stage: Stage,
-    variant: Variant | None,
+    kernel: Kernel,
     target: str = "sm_90",
     tuning: Tuning = _DEFAULT,
 ) -> Code:
     if backend == "triton":
-        return disassemble(*triton_binary(stage, variant, target, tuning))
-    name = compiler.kernel_name(stage, variant)
+        return disassemble(*triton_binary(kernel, target, tuning))
+    name = compiler.kernel_name(kernel)
     return disassemble(compiler.compile_kernel(name, target.removeprefix("sm_"), tuning)[0])

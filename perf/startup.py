@@ -27,17 +27,17 @@ print(time.perf_counter() - start)
 _COMPILE_ONLY = """
 import sys, time
 from gpuopt.backends.cupy import compiler
-from gpuopt.backends.gpu import Tuning, norm_variant
+from gpuopt.backends.gpu import PartialNorms, Prepare, TotalNorm, Tuning
 from perf import compiler_report, offline
 variant = compiler_report.ADAMW_FORMATS["fp32"]
-kernels = [("prepare", None), ("update", variant)]
-kernels += [("total_norm", None), ("partial_norms", norm_variant(variant))]
+kernels = [Prepare((variant.formula,)), variant]
+kernels += [TotalNorm(), PartialNorms(variant.grad, variant.traversal)]
 start = time.perf_counter()
 for kernel in kernels[: 4 if sys.argv[2] == "True" else 2]:
     if sys.argv[1] == "triton":
-        offline.triton_binary(*kernel, "sm_90")
+        offline.triton_binary(kernel, "sm_90")
     else:
-        compiler.compile_kernel(compiler.kernel_name(*kernel), "90", Tuning())
+        compiler.compile_kernel(compiler.kernel_name(kernel), "90", Tuning())
 print(time.perf_counter() - start)
 """
 

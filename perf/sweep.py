@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 import gpuopt.optim
-from gpuopt import backends
+from gpuopt import backends, extension
 from gpuopt.backends.gpu import GpuBackend, Tuning
-from gpuopt.spec import table
 from perf import markdown, shapes
 from perf.contenders import Contender, Work
 from perf.measure import time_step
@@ -23,7 +22,7 @@ _FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "8-bit": (torch.bfloat16, {"state_dtype": "8bit"}),
 }
 _TUNINGS = [Tuning(warps, streaming) for warps in (4, 8, 2) for streaming in (False, True)]
-_CHUNKS = (table.CHUNK_SIZE, 2048, 8192, 16384)
+_CHUNKS = (extension.native.CHUNK_SIZE, 2048, 8192, 16384)
 _STEPS_PER_SAMPLE = 8
 
 

@@ -3,16 +3,35 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from gpuopt.arrays import Array, Device, Library
+from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import SettingsPacker
-from gpuopt.rules import Kernel
 from gpuopt.spec import table
+from gpuopt.spec.rule import Formula, Traversal
 from gpuopt.spec.table import Batch, Variant
 
-Stage: TypeAlias = Literal["partial_norms", "total_norm", "prepare", "update"]
+
+@dataclass(frozen=True)
+class PartialNorms:
+    grad: str
+    traversal: Traversal
+
+
+@dataclass(frozen=True)
+class TotalNorm:
+    pass
+
+
+@dataclass(frozen=True)
+class Prepare:
+    formulas: tuple[Formula, ...]  # Those in the table. Triton compiles no others.
+
+
+# A function on the GPU, with all that it is compiled for. A variant stands for its update.
+Kernel: TypeAlias = PartialNorms | TotalNorm | Prepare | Variant
 Arguments: TypeAlias = tuple[int, int, int, int, int]
 # Takes the number of blocks, the kernel's five integers and the stream.
 Launcher: TypeAlias = Callable[[int, Arguments, int], None]
@@ -25,27 +44,20 @@ class Tuning(NamedTuple):
     streaming: bool = False  # Marks bulk loads and stores as evict-first.
 
 
-def norm_variant(variant: Variant) -> Variant:
-    """Drops what the norm does not depend on, so that batches share its kernel."""
-    every_row = variant.sparse and variant.kernel is Kernel.MOMENTUM
-    kernel = Kernel.MOMENTUM if every_row else Kernel.SGD
-    return Variant(kernel, variant.grad, variant.grad, variant.grad, False, variant.sparse)
-
-
 class GpuBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self.tuning = Tuning()
-        self._launchers: dict[tuple[Device, Stage, Variant | None, Tuning], Launcher] = {}
+        self._launchers: dict[tuple[Device, Kernel, Tuning], Launcher] = {}
 
     @abc.abstractmethod
-    def build(self, stage: Stage, variant: Variant | None, device: Device) -> Launcher:
+    def build(self, kernel: Kernel, device: Device) -> Launcher:
         """Called with `device` current."""
 
-    def launcher(self, stage: Stage, variant: Variant | None, device: Device) -> Launcher:
-        key = device, stage, variant, self.tuning
+    def launcher(self, kernel: Kernel, device: Device) -> Launcher:
+        key = device, kernel, self.tuning
         if key not in self._launchers:
-            self._launchers[key] = self.build(stage, variant, device)
+            self._launchers[key] = self.build(kernel, device)
         return self._launchers[key]
 
     def engine(self, library: Library, device: Device, norm: Array, skipped: Array) -> Engine:
@@ -61,10 +73,20 @@ class _Resident:
     row_count: int = 0
     partial_count: int = 0
     batches: Sequence[Batch] = ()
+    prepare: Prepare = Prepare(())
     packed_settings: bytes = b""
     scratch_bytes: int = 0
     addresses: dict[str, int] = field(default_factory=dict)
     owners: dict[str, object] = field(default_factory=dict)
+
+
+def _variant(
+    formula: int, weight: int, grad: int, state: int, master: bool, sparse: bool
+) -> Variant:
+    names = table.DTYPES
+    return Variant(
+        formulas.BY_INDEX[formula], names[weight], names[grad], names[state], master, sparse
+    )
 
 
 class GpuEngine(Engine):
@@ -111,7 +133,9 @@ class GpuEngine(Engine):
         blob, resident.row_count, resident.partial_count, batches = plan.planner.contents(
             plan.table
         )
-        resident.batches = [Batch(Variant.from_codes(codes), *rest) for codes, *rest in batches]
+        resident.batches = [Batch(_variant(*codes), *rest) for codes, *rest in batches]
+        present = {batch.variant.formula for batch in resident.batches}
+        resident.prepare = Prepare(tuple(sorted(present, key=formulas.INDEX.__getitem__)))
         self._upload(resident, "rows", blob)
         needed = resident.row_count * table.PREPARED_BYTES + resident.partial_count * 8
         if needed > resident.scratch_bytes:
@@ -124,22 +148,18 @@ class GpuEngine(Engine):
             )
         resident.revision = plan.revision
 
-    def _launch(self, stage: Stage, variant: Variant | None, blocks: int, *arguments: int) -> None:
+    def _launch(self, kernel: Kernel, blocks: int, *arguments: int) -> None:
         if blocks:
             a, b, c, d, e = arguments
-            self._backend.launcher(stage, variant, self.device)(
+            self._backend.launcher(kernel, self.device)(
                 blocks, (a, b, c, d, e), self._resident.stream
             )
 
-    def _launch_batch(
-        self, stage: Stage, variant: Variant, blocks: int, batch: Batch, scratch: int
-    ) -> None:
+    def _launch_batch(self, kernel: Kernel, blocks: int, batch: Batch, scratch: int) -> None:
         rows = self._resident.addresses["rows"]
         starts = rows + self._resident.row_count * table.ROW_BYTES + batch.first_start * 4
         first_row = rows + batch.first_row * table.ROW_BYTES
-        self._launch(
-            stage, variant, blocks, first_row, starts, scratch, batch.row_count, self._chunk_size
-        )
+        self._launch(kernel, blocks, first_row, starts, scratch, batch.row_count, self._chunk_size)
 
     def measure_norm(self) -> None:
         resident = self._resident
@@ -148,11 +168,13 @@ class GpuEngine(Engine):
             for batch in resident.batches:
                 own = partials + batch.first_partial * 8
                 self._launch_batch(
-                    "partial_norms", norm_variant(batch.variant), batch.partial_count, batch, own
+                    PartialNorms(batch.variant.grad, batch.variant.traversal),
+                    batch.partial_count,
+                    batch,
+                    own,
                 )
             self._launch(
-                "total_norm",
-                None,
+                TotalNorm(),
                 1,
                 partials,
                 resident.addresses["settings"],
@@ -166,7 +188,7 @@ class GpuEngine(Engine):
         rows, settings, prepared = (resident.addresses[k] for k in ("rows", "settings", "scratch"))
         blocks = -(-resident.row_count // (32 * self._backend.tuning.warps))
         with self.library.on(self.device):
-            self._launch("prepare", None, blocks, rows, settings, prepared, resident.row_count, 0)
+            self._launch(resident.prepare, blocks, rows, settings, prepared, resident.row_count, 0)
             for batch in resident.batches:
                 own = prepared + batch.first_row * table.PREPARED_BYTES
-                self._launch_batch("update", batch.variant, batch.chunk_count, batch, own)
+                self._launch_batch(batch.variant, batch.chunk_count, batch, own)

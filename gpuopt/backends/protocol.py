@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from gpuopt.arrays import Array, Device, Library
-from gpuopt.rules import Number
+from gpuopt.spec.rule import Number
 from gpuopt.spec.table import Variant
 from gpuopt.state.parameter import Group
 

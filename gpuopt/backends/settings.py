@@ -1,12 +1,15 @@
 """Packs a step's hyperparameters as `Settings` and its `Group`s in kernels/table.h."""
 
+from collections.abc import Callable
 from numbers import Real
 
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array
+from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Engine, Job
-from gpuopt.rules import Number, Rule, check_number
 from gpuopt.spec import table
+from gpuopt.spec.rule import Number, Rule, check_number
+from gpuopt.spec.table import GroupFlag
 from gpuopt.state.parameter import naming
 
 _ABSENT = table.SCALAR.pack(0, 0, 0)
@@ -29,6 +32,16 @@ def _local(name: str, number: Array) -> Array:
     check_number(name, number)
     with naming(name):
         return arrays.library_of(number).local(number)
+
+
+def pack_after_rate(rule: Rule, pack_scalar: Callable[[str, Number], bytes]) -> bytes:
+    """A `Group` but for its first field, the rate, which changes far more often."""
+    numbers = [pack_scalar(name, number) for name, number in rule.numbers.items()]
+    numbers += [_ABSENT] * (table.MAX_NUMBERS - len(numbers))
+    flags = GroupFlag.MAXIMIZE if rule.maximize else 0
+    flags |= GroupFlag.DECOUPLED_DECAY if rule.decoupled_weight_decay else 0
+    end = table.GROUP_END.pack(formulas.INDEX[rule.formula], flags)
+    return b"".join([pack_scalar("weight_decay", rule.weight_decay), *numbers, end])
 
 
 class SettingsPacker:
@@ -65,11 +78,8 @@ class SettingsPacker:
         return b"".join(parts)
 
     def _rest(self, index: int, rule: Rule) -> bytes:
-        numbers = {"weight_decay": rule.weight_decay, **rule.numbers}
-        packed = b"".join(self._scalar(*item) for item in numbers.items()) + table.pack_group_end(
-            rule
-        )
-        if all(isinstance(number, Real) for number in numbers.values()):
+        packed = pack_after_rate(rule, self._scalar)
+        if all(isinstance(number, Real) for number in (rule.weight_decay, *rule.numbers.values())):
             self._constant[index] = rule, packed
         return packed
 

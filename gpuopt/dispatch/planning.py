@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from gpuopt import arrays, extension
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.arrays.numpy import dtype_name
+from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Plan, Unplanned
 from gpuopt.dispatch.admission import Admitted, stage_all
-from gpuopt.rules import Number
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
+from gpuopt.spec.rule import Number
 from gpuopt.state.entry import Entry
 from gpuopt.state.parameter import Group, Parameter
 
@@ -78,13 +79,13 @@ def _note_and_access(seen: set[Library], array_type: Any) -> object:
 
 class Planner:
     def __init__(self) -> None:
-        self.chunk_size = table.CHUNK_SIZE
         self.libraries: dict[Device, Library] = {}
         self.seen_libraries: set[Library] = set()
         self.weight_libraries: set[Library] = set()
         self._sparse: set[int] = set()  # Positions last bound to a sparse gradient.
         self._layout: object = None
         if not extension.missing:
+            self.chunk_size = extension.native.CHUNK_SIZE
             access = functools.partial(_note_and_access, self.seen_libraries)
             self._native = extension.native.Planner(access, _numpy_dtype_code)
 
@@ -163,7 +164,7 @@ class Planner:
         (self._sparse.discard if item.tensor.keys is None else self._sparse.add)(position)
         self._native.bind(
             position,
-            rule=rule.kernel,
+            formula=formulas.INDEX[rule.formula],
             weight=table.dtype_code(format.weight),
             state=table.dtype_code(format.state_storage),
             sparse=item.tensor.keys is not None,

@@ -65,7 +65,7 @@ def _one_step(
 ) -> dict[str, NDArray[Any]]:
     """Every value after one step from random state, flat and by name."""
     rng = np.random.default_rng(0)
-    rule = example_rule(variant.kernel, variant.sparse)
+    rule = example_rule(variant.formula, variant.sparse)
     state_dtype = None if variant.state == "float64" else formats.state_dtype_name(variant.state)
     group = Group(rule, rule.lr, len(_TENSORS), state_dtype, variant.master)
     params, grads, entries = [], [], []
@@ -145,7 +145,7 @@ def coarsest_format(variant: Variant) -> str:
     """Which of FORMAT_CLASSES bounds the variant's error."""
     if variant.state == "uint8":
         return "8-bit"
-    narrow = variant.state in formats.NARROW or (
-        variant.weight in formats.NARROW and not variant.master
+    narrow = variant.state in formats.HALF_WIDTH or (
+        variant.weight in formats.HALF_WIDTH and not variant.master
     )
     return "16-bit" if narrow else variant.state

@@ -12,9 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.rules import Rule
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, Buffer, Format
+from gpuopt.spec.rule import Rule
 from gpuopt.state.parameter import naming
 from gpuopt.trees import Tree
 
@@ -59,6 +59,20 @@ def _buffer_spec(param_spec: PartitionSpec, ndim: int) -> PartitionSpec:
     return PartitionSpec(*tuple(param_spec)[:ndim])
 
 
+def _first_values(rule: Rule, format: Format) -> dict[str, Any]:
+    """By key, what fills the arrays that do not start at zero."""
+    fills: dict[str, Any] = {}
+    for slot in rule.slots:
+        value = slot.first_value
+        if value and format.state == EIGHT_BIT:
+            as_array = np.array([value], np.float32)
+            code, scale = encodings.encode_8bit(as_array, slot.signed, encodings.HALFWAY)
+            fills |= {formats.codes_key(slot): code[0], formats.scales_key(slot): scale[0]}
+        elif value:
+            fills[slot.key] = complex(value, value) if format.weight in formats.COMPLEX else value
+    return fills
+
+
 def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Array]:
     sharding = jax.typeof(param).sharding if isinstance(param, jax.core.Tracer) else param.sharding
     spec = sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
@@ -66,13 +80,7 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
     format = _format(
         rule, param, options, formats.holds_blocks(param.shape, contiguous=True, sharded=sharded)
     )
-    start = getattr(rule, "initial_accumulator_value", 0)
-    fills: dict[str, Any] = {
-        "sum": complex(start, start) if format.weight in formats.COMPLEX else start
-    }
-    if start and format.state == EIGHT_BIT:
-        code, scale = encodings.encode_8bit(np.array([start], np.float32), False, encodings.HALFWAY)
-        fills = {"sum_codes": code[0], "sum_scales": scale[0]}
+    fills = _first_values(rule, format)
     entry = {}
     for key, dtype, shape in format.buffers(rule, param.shape):
         place = (

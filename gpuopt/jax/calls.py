@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from gpuopt import rules
+from gpuopt.backends.settings import pack_after_rate
 from gpuopt.options import Options
-from gpuopt.rules import Kernel, Rule
 from gpuopt.spec import table
+from gpuopt.spec.rule import Rule
 
 try:
     from gpuopt import _xla
@@ -25,20 +25,6 @@ for _platform in ("cpu", "CUDA"):
 
 # XLA's compile time grows faster than the operands of one call.
 _LEAVES_PER_CALL = 50
-# gpuopt_rule_kind, the numbers of gpuopt_rule, and two of its flags in gpuopt.h.
-_KINDS = (rules.SGD, rules.Adagrad, rules.Adadelta, rules.RMSprop, rules.Adam)
-_NUMBERS = (
-    "weight_decay",
-    "eps",
-    "momentum",
-    "dampening",
-    "lr_decay",
-    "rho",
-    "alpha",
-    "betas[0]",
-    "betas[1]",
-)
-_AMSGRAD, _CENTERED = 64, 128
 
 Item = TypeVar("Item")
 
@@ -68,24 +54,17 @@ def partial_norms(grads: Sequence[jax.Array], like: jax.Array) -> list[jax.Array
     ]
 
 
+def _pack_number(name: str, value: Any) -> bytes:
+    if not isinstance(value, Real):
+        raise TypeError(f"{name} must be a Python number: in gpuopt.jax only lr may be an array")
+    return table.SCALAR.pack(value, 0, 0)
+
+
 def _attributes(rule: Rule, options: Options) -> dict[str, Any]:
-    numbers = {"weight_decay": rule.weight_decay, **rule.numbers}
-    for name, value in numbers.items():
-        if not isinstance(value, Real):
-            raise TypeError(
-                f"{name} must be a Python number: in gpuopt.jax only lr may be an array"
-            )
-    flags = (
-        table.group_flags(rule)
-        + _AMSGRAD * (rule.kernel is Kernel.AMSGRAD)
-        + _CENTERED * getattr(rule, "centered", 0)
-    )
+    group = _pack_number("lr", 0) + pack_after_rate(rule, _pack_number)
     return {
-        "kind": np.int32(1 + [isinstance(rule, kind) for kind in _KINDS].index(True)),
-        "flags": np.uint32(flags),
-        "numbers": np.array(
-            [options.max_grad_norm or 0, *(numbers.get(name, 0) for name in _NUMBERS)], np.float64
-        ),
+        "group": np.frombuffer(group, np.int64),
+        "max_grad_norm": np.float64(options.max_grad_norm or 0),
         "seed": np.uint64(options.seed),
     }
 

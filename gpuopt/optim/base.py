@@ -17,7 +17,7 @@ from gpuopt.optim import checkpoints, groups
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.rules import Rule
+from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
 

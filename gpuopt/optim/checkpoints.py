@@ -18,8 +18,8 @@ from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.groups import KEYWORDS, flags_torch_lacks, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
-from gpuopt.rules import TEXTBOOK_FLAGS, Rule
 from gpuopt.spec import formats
+from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
 from gpuopt.state.entry import Entry, has_slot, load_entry, slot_values
 from gpuopt.state.parameter import Parameter
 
@@ -93,7 +93,7 @@ def loaded_groups(
             moot = "decoupled_weight_decay" not in taken or not taken.get("weight_decay")
             taken["decoupled_weight_decay"] = moot
         # Flags are compared as the groups hold them: Nesterov stays set while momentum is zero.
-        rules.check_same_variant(own, taken)
+        check_same_variant(own, taken)
         kept = ("params", "param_names", *defaults, *KEYWORDS, *TEXTBOOK_FLAGS)
         loaded.append({key: value for key, value in own.items() if key in kept} | taken)
         groups.rule_of(rule_type, loaded[-1])
@@ -158,9 +158,9 @@ def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> E
         exported = {"step": int(step)}
     else:
         exported = {"step": torch.tensor(float(step), dtype=torch.float32, device="cpu")}
-    dtype = "float32" if param.view.dtype in formats.NARROW else param.view.dtype
+    dtype = "float32" if param.view.dtype in formats.HALF_WIDTH else param.view.dtype
     # Momentum that is switched off keeps its buffer for when it resumes.
-    for slot in dict.fromkeys((*param.rule.slots, rules.MOMENTUM)):
+    for slot in dict.fromkeys((*param.rule.slots, *param.rule.optional_slots)):
         if has_slot(entry, slot):
             values = param.copy_of(slot_values(param, entry, slot), dtype)
             if sparse_dims and getattr(param.rule, "nesterov", False):

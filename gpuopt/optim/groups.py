@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from gpuopt.options import Options
-from gpuopt.rules import TEXTBOOK_FLAGS, Rule, check_number
 from gpuopt.spec import formats
+from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_number
 from gpuopt.state.parameter import Group, Parameter
 
 # Keywords that hold for a whole optimizer. Every group repeats them, and so does `defaults`.
@@ -113,11 +113,7 @@ def check_whole_optimizer_keys(group: Mapping[str, Any], options: Options) -> No
 def check_new_group(rule_type: type[Rule], group: Mapping[str, Any]) -> None:
     """Reads tensors' values too, which waits for their device."""
     rule = read_group(rule_type, group, 0).rule
-    for name, value in {
-        "lr": group["lr"],
-        "weight_decay": rule.weight_decay,
-        **rule.numbers,
-    }.items():
+    for name, value in (rule.hyperparameters | {"lr": group["lr"]}).items():
         check_number(name, value)
         if isinstance(value, torch.Tensor) and not value.is_meta:
             check_number(name, value.item())

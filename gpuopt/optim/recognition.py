@@ -8,7 +8,7 @@ import torch
 
 from gpuopt import rules
 from gpuopt.optim.groups import field_names, is_placeholder, torch_arguments
-from gpuopt.rules import TEXTBOOK_FLAGS, Rule
+from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule
 
 # Keys that say nothing of the rule, and that older releases of torch did not save.
 _COMMON = {"lr", "maximize", "foreach", "fused", "capturable", "differentiable"}

@@ -16,8 +16,8 @@ from gpuopt.dispatch.planning import Request
 from gpuopt.dispatch.verify import check_variant
 from gpuopt.optimizer import npz
 from gpuopt.options import Keywords, Options, options_from
-from gpuopt.rules import Number, Rule
 from gpuopt.spec import formats
+from gpuopt.spec.rule import Number, Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry, load_entry
 from gpuopt.state.parameter import Group, Parameter, naming

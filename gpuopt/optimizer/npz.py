@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from gpuopt import arrays
-from gpuopt.rules import Rule, check_same_variant
 from gpuopt.spec import formats
+from gpuopt.spec.rule import Rule, check_same_variant
 from gpuopt.state.entry import Entry
 
 VERSION = 1

@@ -1,23 +1,23 @@
 """Which format a parameter's state takes, and under which keys. See docs/formats.md."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuopt.rules import Kernel, Rule, Slot
+from gpuopt.spec.rule import Rule, Slot
 
 EIGHT_BIT = "8bit"
 SCALE_BLOCK = 32
 FLAT_8BIT_MINIMUM = 1_000_000
-NARROW = ("bfloat16", "float16")
-FLOAT32_MATH = ("float32", *NARROW)
+HALF_WIDTH = ("bfloat16", "float16")
+FLOAT32_MATH = ("float32", *HALF_WIDTH)
 COMPLEX = ("complex64", "complex128")
 PARAMETER_DTYPES = ("float64", *FLOAT32_MATH, *COMPLEX)
 LOW_BITS_KEY = "master_low_bits"
 MASTER_COPY_KEY = "master_copy"
-
-_CENTERED = (Kernel.RMSPROP_CENTERED, Kernel.RMSPROP_CENTERED_MOMENTUM)
+STATE_DTYPES = ("float32", "bfloat16", EIGHT_BIT)  # Widest first.
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -28,6 +28,18 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
     return np.dtype(name)
+
+
+def storage_of(state_dtype: str) -> str:
+    return "uint8" if state_dtype == EIGHT_BIT else state_dtype
+
+
+def narrowest_state(slots: Sequence[Slot]) -> str:
+    return min((slot.narrowest for slot in slots), key=STATE_DTYPES.index, default="float32")
+
+
+def accepted_states(slots: Sequence[Slot]) -> tuple[str, ...]:
+    return STATE_DTYPES[: STATE_DTYPES.index(narrowest_state(slots)) + 1]
 
 
 def codes_key(slot: Slot) -> str:
@@ -53,7 +65,7 @@ class Format(NamedTuple):
 
     @property
     def state_storage(self) -> str:
-        return "uint8" if self.state == EIGHT_BIT else self.state
+        return storage_of(self.state)
 
     @property
     def master_key(self) -> str | None:
@@ -92,7 +104,7 @@ def state_dtype_name(value: Any) -> str | None:
     if value is None:
         return None
     name = value.__name__ if isinstance(value, type) else str(value).removeprefix("torch.")
-    if name not in ("float32", "bfloat16", EIGHT_BIT, "uint8"):
+    if name not in (*STATE_DTYPES, "uint8"):
         raise ValueError(
             f"state_dtype must be 'float32', 'bfloat16', '8bit' or None, not {value!r}"
         )
@@ -100,16 +112,9 @@ def state_dtype_name(value: Any) -> str | None:
 
 
 def check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
-    if rule.kernel in _CENTERED and state_dtype not in (None, "float32"):
-        raise ValueError(
-            f"state_dtype={state_dtype!r} cannot serve centered RMSprop, which subtracts two "
-            "moments and would go NaN: use 'float32'"
-        )
-    if rule.kernel is Kernel.AMSGRAD and state_dtype == EIGHT_BIT:
-        raise ValueError(
-            "state_dtype='8bit' cannot serve amsgrad=True, which would keep the peaks of the "
-            "rounding noise: use 'bfloat16', or amsgrad='inplace'"
-        )
+    for slot in rule.slots if state_dtype else ():
+        if state_dtype not in accepted_states([slot]):
+            raise ValueError(f"state_dtype={state_dtype!r} cannot serve {slot.refusal}")
 
 
 def kernel_grad_dtype(weight: str, grad: str) -> str:
@@ -143,8 +148,8 @@ def choose_format(
             raise ValueError(f"is {dtype}, which cannot have state_dtype={state_dtype!r}")
         return Format(dtype, dtype, master=False)
     state = state_dtype or ("float32" if dtype == "float16" else dtype)
-    if not rule.slots or rule.kernel in _CENTERED:
+    if state not in accepted_states(rule.slots):
         state = "float32"
     elif state == EIGHT_BIT and not blocks:
         state = "bfloat16"
-    return Format(dtype, state, master=bool(master_weights) and dtype in NARROW)
+    return Format(dtype, state, master=bool(master_weights) and dtype in HALF_WIDTH)

@@ -1,66 +1,129 @@
-"""The numbers and layouts of kernels/table.h, for Python and Triton."""
+"""The numbers and layouts of kernels/table.h, for Python and Triton. A test holds the two equal."""
 
+import ctypes
 import enum
 import struct
-from typing import Any, NamedTuple
+from ctypes import c_double, c_float, c_int32, c_int64, c_uint32
+from typing import NamedTuple
 
-from gpuopt.rules import Kernel, Rule
+from gpuopt.spec.rule import Formula, Traversal
 
 DTYPES = (
     *("float64", "float32", "bfloat16", "float16", "uint8"),
     *("int32", "int64", "complex64", "complex128", "other"),
 )
 NUMBER_DTYPES = ("float64", "float32", "int32", "int64")
-ROW_BYTES = 128
-PREPARED_BYTES = 128
-CHUNK_SIZE = 4096
-
-SCALAR = struct.Struct("=dqq")
-FLOAT = struct.Struct("=d")
-_GROUP_END = struct.Struct("=qq")
+MAX_NUMBERS = 5  # A formula's own hyperparameters.
+SHARED_COEFFICIENTS, OWN_COEFFICIENTS = 4, 8
 
 
 def dtype_code(name: str) -> int:
     return DTYPES.index(name if name in DTYPES else "other")
 
 
+class Row(ctypes.Structure):
+    _fields_ = (
+        ("weight", c_int64),
+        ("grad", c_int64),
+        ("master", c_int64),
+        ("slots", c_int64 * 3),
+        ("scales", c_int64 * 2),
+        ("count", c_int64),
+        ("size", c_int64),
+        ("keys", c_int64),
+        ("entries", c_int64),
+        ("width", c_int64),
+        ("norm_weight", c_double),
+        ("seed", c_uint32),
+        ("group", c_int32),
+        ("flags", c_uint32),
+        ("count_dtype", c_int32),
+    )
+
+
+class RowFlag(enum.IntEnum):
+    WRITTEN_ALIGNED = 1
+    GRAD_ALIGNED = 2
+    SPARSE = 4
+    FLOAT64 = 8
+
+
+class Scalar(ctypes.Structure):
+    _fields_ = (("constant", c_double), ("address", c_int64), ("dtype", c_int64))
+
+
+class Group(ctypes.Structure):
+    _fields_ = (
+        ("lr", Scalar),
+        ("weight_decay", Scalar),
+        ("numbers", Scalar * MAX_NUMBERS),
+        ("formula", c_int32),
+        ("flags", c_uint32),
+    )
+
+
 class GroupFlag(enum.IntEnum):
     MAXIMIZE = 1
-    DECOUPLED_WEIGHT_DECAY = 2
-    EPS_INSIDE_SQRT = 4
-    NESTEROV = 8
-    LR_IN_MOMENTUM = 16
-    IN_PLACE_MAXIMUM = 32
+    DECOUPLED_DECAY = 2
 
 
-def group_flags(rule: Rule) -> int:
-    named = sum(flag for flag in GroupFlag if getattr(rule, flag.name.lower(), False))
-    return named + GroupFlag.IN_PLACE_MAXIMUM * (getattr(rule, "amsgrad", False) == "inplace")
+class Settings(ctypes.Structure):
+    _fields_ = (
+        ("max_norm", c_double),
+        ("grad_scale", Scalar),
+        ("found_inf", Scalar),
+        ("norm", Scalar),
+        ("skipped", Scalar),
+    )
 
 
-def pack_group_end(rule: Rule) -> bytes:
-    return _GROUP_END.pack(rule.kernel, group_flags(rule))
+class _Coefficients(ctypes.Union):
+    _fields_ = (
+        ("float32", c_float * (SHARED_COEFFICIENTS + OWN_COEFFICIENTS)),
+        ("float64", c_double * (SHARED_COEFFICIENTS + OWN_COEFFICIENTS)),
+    )
+
+
+class Prepared(ctypes.Structure):
+    _fields_ = (
+        ("coefficients", _Coefficients),
+        ("key", c_uint32),
+        ("flags", c_uint32),
+        ("padding", c_int64),
+    )
+
+
+class PreparedFlag(enum.IntEnum):
+    SKIP = 1
+    L2 = 2
+    ALTERNATIVE = 4
+    NEEDS_DENORMALS = 8
+
+
+ROW_BYTES, PREPARED_BYTES = ctypes.sizeof(Row), ctypes.sizeof(Prepared)
+# For the steady step, where ctypes is too slow: Scalar, and the end of Group.
+SCALAR, GROUP_END = struct.Struct("=dqq"), struct.Struct("=iI")
+FLOAT = struct.Struct("=d")
 
 
 class Variant(NamedTuple):
-    """All that a launch is compiled for. 8-bit state is "uint8"."""
+    """All that an update kernel is compiled for. 8-bit state is "uint8"."""
 
-    kernel: Kernel
+    formula: Formula
     weight: str
     grad: str
     state: str
     master: bool
     sparse: bool
 
-    @classmethod
-    def from_codes(cls, codes: tuple[Any, ...]) -> "Variant":
-        kernel, weight, grad, state, master, sparse = codes
-        return cls(Kernel(kernel), DTYPES[weight], DTYPES[grad], DTYPES[state], master, sparse)
+    @property
+    def traversal(self) -> Traversal:
+        return self.formula.sparse if self.sparse else Traversal.DENSE
 
     def __str__(self) -> str:
         state = "8-bit" if self.state == "uint8" else self.state
         return (
-            f"{self.kernel.name.lower()}: {self.weight}{' with master' * self.master} weights, "
+            f"{self.formula.name}: {self.weight}{' with master' * self.master} weights, "
             f"{'sparse ' * self.sparse}{self.grad} gradients, {state} state"
         )
 

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
-from gpuopt.rules import SGD, Slot
+from gpuopt.rules import SGD
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
+from gpuopt.spec.rule import Slot
 from gpuopt.spec.table import NUMBER_DTYPES
 from gpuopt.state.parameter import Parameter, naming
 
@@ -21,8 +22,6 @@ Entry: TypeAlias = dict[str, Any]
 
 # float32, which torch uses, stops counting at 2**24.
 COUNT_DTYPE = "float64"
-# Momentum may be switched on or off at any step, so an entry may lack these or keep them unused.
-_MOMENTUM_KEYS = ("momentum_buffer", "velocity")
 
 
 def has_slot(entry: Mapping[str, Any], slot: Slot) -> bool:
@@ -73,18 +72,19 @@ def load_entry(
     if not isinstance(saved, Mapping):
         raise TypeError(f"the saved state of {param.name} is a {type(saved).__name__}, not a dict")
     missing = [slot.key for slot in param.rule.slots if not has_slot(saved, slot)]
-    if "step" in saved and (needed := [key for key in missing if key not in _MOMENTUM_KEYS]):
+    optional = [slot.key for slot in param.rule.optional_slots]
+    if "step" in saved and (needed := [key for key in missing if key not in optional]):
         raise ValueError(
             f"the saved state of {param.name} has no {needed[0]!r}, only {list(saved)}"
         )
-    if missing and isinstance(param.rule, SGD):
+    if missing and len(missing) == len(param.rule.slots) and set(missing) <= set(optional):
         # Momentum has yet to start, and only the step that starts it may create its buffer.
         param = shallow_copy(param)
         param.rule = SGD()
     entry = fit_entry(param, saved, copy=True)
     fitted = {"step", *(buffer.key for buffer, _ in param.buffers())}
     for key in entry.keys() - fitted:
-        entry[key] = deepcopy(entry[key]) if key in _MOMENTUM_KEYS else copy_foreign(entry[key])
+        entry[key] = deepcopy(entry[key]) if key in optional else copy_foreign(entry[key])
     return entry
 
 
@@ -137,9 +137,9 @@ def _fit_count(param: Parameter, old: Mapping[str, Any], copy: bool) -> Array:
     if param.rule.slots and not started:
         count = None  # Bias corrections and momentum's undamped first step count from here.
     elif started and count is None:
-        if not isinstance(param.rule, SGD):
+        if param.rule.needs_count:
             raise ValueError(f"the state of {param.name} has no 'step'")
-        count = 1  # torch's SGD keeps no count, and has a buffer once past its first step.
+        count = 1
     if count is None:
         return param.library.zeros((), COUNT_DTYPE, param.view.device)
     with naming(f"state 'step' of {param.name}"):
@@ -168,7 +168,7 @@ def _converted_slots(param: Parameter, old: Mapping[str, Any]) -> dict[str, NDAr
         if (codes in old) != (scales in old):
             raise ValueError(f"the state of {param.name} needs both {codes!r} and {scales!r}")
         if not has_slot(old, slot):
-            start = getattr(param.rule, "initial_accumulator_value", 0)
+            start = slot.first_value
             if not start:
                 continue
             fill = complex(start, start) if param.view.dtype in formats.COMPLEX else start

@@ -22,7 +22,7 @@ def only_master(entry: Entry) -> Entry:
 
 def read_master(param: Parameter, entry: Mapping[str, Any]) -> Array:
     """A copy of the weights that the next step starts from, in float32 or wider."""
-    if param.view.dtype not in formats.NARROW:
+    if param.view.dtype not in formats.HALF_WIDTH:
         return param.spread(param.copy_of(param.local, param.view.dtype), param.shape)
     values, key = param.local, param.format.master_key
     if key is not None and key in entry:
@@ -59,7 +59,7 @@ def write_masters(
     for k, (param, value) in enumerate(zip(params, values, strict=True)):
         if value is None:
             continue
-        if param.view.dtype in formats.NARROW and not param.format.master:
+        if param.view.dtype in formats.HALF_WIDTH and not param.format.master:
             raise ValueError(f"{param.name} has no master weights: pass master_weights=True")
         local, view = checked_part(param, "master weights", value, param.shape, as_bytes=False)
         ready.append((k, fit_entry(param, entries[k] or {}) if param.format.master else {}, local))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
-from gpuopt.rules import Number, Rule
 from gpuopt.spec import formats
 from gpuopt.spec.formats import Buffer
+from gpuopt.spec.rule import Number, Rule
 
 
 class Group(NamedTuple):

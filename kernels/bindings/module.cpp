@@ -9,6 +9,8 @@
 
 #include "../cpu/step.h"
 #include "../cpu/threads.h"
+#include "../traits.h"
+#include "layouts.h"
 #include "reader.h"
 
 namespace gpuopt::python {
@@ -19,7 +21,7 @@ constexpr size_t kAhead = 3;  // Tensors to prefetch ahead.
 // What Python decided about one parameter, which holds until its arrays stop fitting it.
 struct Binding {
   bool bound = false, sparse = false;
-  Rule rule{};
+  i32 formula = 0, slots = 0;
   Dtype weight{}, state{};
   i32 group = 0;
   u32 seed = 0;
@@ -37,14 +39,24 @@ class ArrayPlanner {
 
   void forget() { bindings_.clear(); }
 
-  void bind(size_t position, int rule, int weight, int state, bool sparse, i32 group, u32 seed,
+  void bind(size_t position, i32 formula, int weight, int state, bool sparse, i32 group, u32 seed,
             double norm_weight, nb::object master_key, nb::tuple slot_keys, nb::tuple scale_keys,
             nb::tuple plain_keys) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
-    Binding b{true,         sparse, Rule(rule), Dtype(weight),
-              Dtype(state), group,  seed,       norm_weight,
-              master_key,   {},     {},         {}};
-    for (int k = 0; k < slot_count(b.rule); ++k) {
+    Binding b{true,
+              sparse,
+              formula,
+              all_traits().at(formula).slots,
+              Dtype(weight),
+              Dtype(state),
+              group,
+              seed,
+              norm_weight,
+              master_key,
+              {},
+              {},
+              {}};
+    for (int k = 0; k < b.slots; ++k) {
       b.slot_keys[k] = slot_keys[k];
       if (b.state == Dtype::kUint8 && k < kMaxScaledSlots)
         b.scale_keys[k] = scale_keys[k], b.plain_keys[k] = plain_keys[k];
@@ -100,10 +112,11 @@ class ArrayPlanner {
     nb::list batches;
     for (const Batch& b : t.batches) {
       const Variant& v = b.variant;
-      batches.append(nb::make_tuple(
-          nb::make_tuple(int(v.rule), int(v.weight), int(v.grad), int(v.state), v.master, v.sparse),
-          b.first_row, b.row_count, b.first_start, b.chunk_count, b.first_partial,
-          b.partial_count));
+      batches.append(
+          nb::make_tuple(nb::make_tuple(v.formula, int(v.weight), int(v.grad), int(v.state),
+                                        v.master, v.traversal != Traversal::kDense),
+                         b.first_row, b.row_count, b.first_start, b.chunk_count, b.first_partial,
+                         b.partial_count));
     }
     return nb::make_tuple(blob, t.rows.size(), t.partial_count, batches);
   }
@@ -144,12 +157,12 @@ class ArrayPlanner {
   bool read_rest(const Binding& b, PyObject* param, PyObject* grad, PyObject* entry) {
     Tensor& t = tensor_;
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
-    t.rule = b.rule, t.state = b.state, t.sparse = b.sparse, t.group = b.group;
+    t.formula = b.formula, t.state = b.state, t.sparse = b.sparse, t.group = b.group;
     t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
     if (!read_grad(b, param, grad)) return false;
     if (!read_state(entry, step_key_, t.count)) return false;
     if (t.has_master && !read_state(entry, b.master_key, t.master)) return false;
-    for (int k = 0; k < slot_count(b.rule); ++k) {
+    for (int k = 0; k < b.slots; ++k) {
       if (!read_state(entry, b.slot_keys[k], t.slots[k])) return false;
       if (b.state != Dtype::kUint8) continue;
       if (k >= kMaxScaledSlots || PyDict_GetItem(entry, b.plain_keys[k].ptr()) ||
@@ -247,7 +260,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<nb::callable, nb::callable>())
       .def("forget", &ArrayPlanner::forget)
       .def("release", &ArrayPlanner::release)
-      .def("bind", &ArrayPlanner::bind, nb::arg("position"), nb::arg("rule"), nb::arg("weight"),
+      .def("bind", &ArrayPlanner::bind, nb::arg("position"), nb::arg("formula"), nb::arg("weight"),
            nb::arg("state"), nb::arg("sparse"), nb::arg("group"), nb::arg("seed"),
            nb::arg("norm_weight"), nb::arg("master_key").none(), nb::arg("slot_keys"),
            nb::arg("scale_keys"), nb::arg("plain_keys"))
@@ -263,6 +276,10 @@ NB_MODULE(_native, m) {
     for (const cpu::Isa* isa : cpu::supported_isas()) names.push_back(isa->name);
     return names;
   });
+  m.def("formulas", describe_formulas);
+  m.def("layouts", describe_layouts);
+  m.attr("CHUNK_SIZE") = kDefaultChunkSize;
+  m.attr("REGISTERS_FOR_8BIT") = kRegistersFor8Bit;
   m.def("gather", gather);
   m.def("default_threads", cpu::default_threads);
   m.def("zero_memory", zero_memory, nb::call_guard<nb::gil_scoped_release>());

@@ -1,15 +1,18 @@
 // gpuopt._xla: XLA FFI handlers over the C API. gpuopt/jax/calls.py lays out their operands.
 #include <nanobind/nanobind.h>
 
+#include <cstring>
 #include <vector>
 
-#include "../capi/gpuopt.h"
+#include "../capi/call.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
 
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
+using namespace gpuopt;
+using Run = void (*)(capi::Call);
 
 gpuopt_dtype dtype_of(const ffi::AnyBuffer& buffer) {
   switch (buffer.element_type()) {
@@ -58,41 +61,32 @@ ffi::AnyBuffer operand(const ffi::RemainingArgs& operands, size_t index) {
 }
 
 // Operands: the gradients. Results: workspace, norm.
-template <auto kNorm>
+template <Run kRun>
 ffi::Error norm(void* stream, ffi::RemainingArgs grads, ffi::Result<ffi::AnyBuffer> workspace,
                 ffi::Result<ffi::AnyBuffer> norm) {
   std::vector<gpuopt_tensor> tensors;
   for (size_t i = 0; i < grads.size(); ++i) tensors.push_back(with_gradient(operand(grads, i)));
   const gpuopt_options options = options_for(stream, *workspace, *norm);
-  return error_of(kNorm(tensors.data(), tensors.size(), &options));
+  return error_of(
+      capi::guarded([&] { kRun(capi::plan_norm(tensors.data(), tensors.size(), &options)); }));
 }
 
 // Operands: lr, norm, the gradients, then what the results after the workspace alias.
 // Results: workspace, counts, and for each leaf its weights, slots, scales and master.
 // `leaves` holds (position, slots, scales, has a master) for each.
-template <auto kStep>
-ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results, int32_t kind,
-                uint32_t flags, ffi::Span<const double> numbers, uint64_t seed,
+// `group` is a Group as Python packed it.
+template <Run kRun>
+ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                ffi::Span<const int64_t> group, double max_grad_norm, uint64_t seed,
                 ffi::Span<const int32_t> leaves) {
   size_t used = 0;
   const auto next = [&] { return **results.get<ffi::AnyBuffer>(used++); };
   gpuopt_options options = options_for(stream, next(), operand(operands, 1));
-  options.max_grad_norm = numbers[0];
+  options.max_grad_norm = max_grad_norm;
   options.grad_norm_is_given = 1;
   options.seed = seed;
-  const gpuopt_rule rule{gpuopt_rule_kind(kind),
-                         flags,
-                         0,
-                         numbers[1],
-                         numbers[2],
-                         numbers[3],
-                         numbers[4],
-                         numbers[5],
-                         numbers[6],
-                         numbers[7],
-                         numbers[8],
-                         numbers[9],
-                         number_in(operand(operands, 0))};
+  std::vector<Group> groups(1);
+  std::memcpy(groups.data(), group.begin(), sizeof(Group));
   int32_t* counts = static_cast<int32_t*>(next().untyped_data());
 
   std::vector<gpuopt_tensor> tensors;
@@ -110,7 +104,10 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
     t.step = {counts + leaf[0], GPUOPT_INT32};
     tensors.push_back(t);
   }
-  return error_of(kStep(&rule, 1, tensors.data(), tensors.size(), &options));
+  return error_of(capi::guarded([&] {
+    groups[0].lr = capi::scalar_of(number_in(operand(operands, 0)), 0, "lr");
+    kRun(capi::plan_step(groups, tensors.data(), tensors.size(), &options));
+  }));
 }
 
 template <class Binding>
@@ -126,9 +123,8 @@ auto step_signature(Binding&& binding) {
   return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
-      .template Attr<int32_t>("kind")
-      .template Attr<uint32_t>("flags")
-      .template Attr<ffi::Span<const double>>("numbers")
+      .template Attr<ffi::Span<const int64_t>>("group")
+      .template Attr<double>("max_grad_norm")
       .template Attr<uint64_t>("seed")
       .template Attr<ffi::Span<const int32_t>>("leaves");
 }
@@ -141,30 +137,26 @@ int warn_of_a_skip(void*) {
   return 0;
 }
 
-gpuopt_status step_and_warn(const gpuopt_rule* rules, size_t rule_count,
-                            const gpuopt_tensor* tensors, size_t tensor_count,
-                            const gpuopt_options* given) {
-  int64_t skipped = 0;
-  gpuopt_options options = *given;
-  options.skipped_steps = {&skipped, GPUOPT_INT64};
-  const gpuopt_status status = gpuopt_step(rules, rule_count, tensors, tensor_count, &options);
+void run_and_warn(capi::Call call) {
+  i64 skipped = 0;
+  call.settings().skipped = {0, reinterpret_cast<i64>(&skipped), i64(Dtype::kInt64)};
+  capi::run_on_cpu(std::move(call));
   if (skipped) Py_AddPendingCall(warn_of_a_skip, nullptr);
-  return status;
 }
 
 const auto norm_on_cpu = [](auto... rest) -> ffi::Error {
-  return norm<gpuopt_grad_norm>(nullptr, rest...);
+  return norm<capi::run_on_cpu>(nullptr, rest...);
 };
 const auto step_on_cpu = [](auto... rest) -> ffi::Error {
-  return step<step_and_warn>(nullptr, rest...);
+  return step<run_and_warn>(nullptr, rest...);
 };
 XLA_FFI_DEFINE_HANDLER(kCpuNorm, norm_on_cpu, norm_signature(ffi::Ffi::Bind()));
 XLA_FFI_DEFINE_HANDLER(kCpuStep, step_on_cpu, step_signature(ffi::Ffi::Bind()));
 
 #ifdef GPUOPT_CUDA
 auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
-XLA_FFI_DEFINE_HANDLER(kCudaNorm, norm<gpuopt_cuda_grad_norm>, norm_signature(on_stream()));
-XLA_FFI_DEFINE_HANDLER(kCudaStep, step<gpuopt_cuda_step>, step_signature(on_stream()));
+XLA_FFI_DEFINE_HANDLER(kCudaNorm, norm<capi::run_on_cuda>, norm_signature(on_stream()));
+XLA_FFI_DEFINE_HANDLER(kCudaStep, step<capi::run_on_cuda>, step_signature(on_stream()));
 #else
 ffi::Error not_built(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
   return ffi::Error(

@@ -1,6 +1,6 @@
 #include "call.h"
 
-#include <cmath>
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <new>
@@ -12,15 +12,9 @@ namespace gpuopt::capi {
 namespace {
 
 static_assert(int(Dtype::kInt64) == GPUOPT_INT64 - 1 && int(Dtype::kUint8) == GPUOPT_8BIT - 1);
-static_assert(i64(Group::kInPlaceMaximum) == GPUOPT_AMSGRAD_IN_PLACE &&
-              i64(Group::kNesterov) == GPUOPT_NESTEROV);
 
 // Kept between calls only to save allocations and sorting.
 thread_local Planner planner;
-
-[[noreturn]] void refuse(const std::string& message) {
-  throw Failure{GPUOPT_INVALID_ARGUMENT, message};
-}
 
 std::string item(const char* array, size_t index) {
   return std::string(array) + "[" + std::to_string(index) + "]";
@@ -30,85 +24,16 @@ Dtype dtype_of(gpuopt_dtype dtype) {
   return dtype >= GPUOPT_FLOAT64 && dtype <= GPUOPT_INT64 ? Dtype(dtype - 1) : Dtype::kOther;
 }
 
-Scalar scalar_of(gpuopt_number number, double otherwise, const char* name) {
-  const Dtype dtype = dtype_of(number.dtype);
-  const i64 address = reinterpret_cast<i64>(number.address);
-  if (address && (bytes_of(dtype) < 4 || address % bytes_of(dtype)))
-    refuse(std::string(name) + " must be an aligned float64, float32, int32 or int64");
-  return {otherwise, address, i64(dtype)};
-}
-
-Rule kernel_of(const gpuopt_rule& r) {
-  const bool momentum = r.momentum != 0;
-  switch (r.kind) {
-    case GPUOPT_SGD: return momentum ? Rule::kMomentum : Rule::kSgd;
-    case GPUOPT_ADAGRAD: return Rule::kAdagrad;
-    case GPUOPT_ADADELTA: return Rule::kAdadelta;
-    case GPUOPT_RMSPROP:
-      if (r.flags & GPUOPT_CENTERED)
-        return momentum ? Rule::kRmspropCenteredMomentum : Rule::kRmspropCentered;
-      return momentum ? Rule::kRmspropMomentum : Rule::kRmsprop;
-    default: return r.flags & GPUOPT_AMSGRAD ? Rule::kAmsgrad : Rule::kAdam;
-  }
-}
-
-void check_rule(const gpuopt_rule& r, size_t index) {
-  const auto fail = [&](const std::string& problem) {
-    refuse(item("rules", index) + "." + problem);
-  };
-  if (r.kind < GPUOPT_SGD || r.kind > GPUOPT_ADAMW) fail("kind is not a gpuopt_rule_kind");
-  const bool sgd = r.kind == GPUOPT_SGD, rmsprop = r.kind == GPUOPT_RMSPROP,
-             adam = r.kind >= GPUOPT_ADAM;
-  const auto check = [&](const char* name, double value, bool used, double bound = HUGE_VAL) {
-    if (!(value >= 0 && value < bound)) fail(name + (" is out of range: " + std::to_string(value)));
-    if (!used && value != 0) fail(std::string(name) + " does not apply to this rule");
-  };
-  check("lr", r.lr, true);
-  check("weight_decay", r.weight_decay, true);
-  check("eps", r.eps, !sgd);
-  check("momentum", r.momentum, sgd || rmsprop);
-  check("dampening", r.dampening, sgd);
-  check("lr_decay", r.lr_decay, r.kind == GPUOPT_ADAGRAD);
-  check("rho", r.rho, r.kind == GPUOPT_ADADELTA, std::nextafter(1.0, 2.0));
-  check("alpha", r.alpha, rmsprop);
-  check("beta1", r.beta1, adam, 1);
-  check("beta2", r.beta2, adam, 1);
-
-  u32 allowed = GPUOPT_MAXIMIZE | GPUOPT_DECOUPLED_WEIGHT_DECAY;
-  if (sgd) allowed |= GPUOPT_NESTEROV | GPUOPT_LR_IN_MOMENTUM;
-  if (!sgd && r.kind != GPUOPT_ADADELTA) allowed |= GPUOPT_EPS_INSIDE_SQRT;
-  if (rmsprop) allowed |= GPUOPT_CENTERED;
-  if (adam) allowed |= r.flags & GPUOPT_AMSGRAD ? GPUOPT_AMSGRAD : GPUOPT_AMSGRAD_IN_PLACE;
-  if (r.flags & ~allowed)
-    fail("flags holds " + std::to_string(r.flags & ~allowed) + ", which does not apply");
-  if ((r.flags & GPUOPT_NESTEROV) && (r.momentum == 0 || r.dampening != 0))
-    fail("flags: Nesterov momentum requires a momentum and zero dampening");
-}
-
-Group group_of(const gpuopt_rule& r) {
-  // All but the rule's own are zero.
-  const double first = r.momentum + r.beta1,
-               second = r.dampening + r.lr_decay + r.rho + r.alpha + r.beta2;
-  const i64 flags = r.flags | (r.kind == GPUOPT_ADAMW ? GPUOPT_DECOUPLED_WEIGHT_DECAY : 0);
-  return {scalar_of(r.lr_at, r.lr, "lr_at"),
-          {r.weight_decay, 0, 0},
-          {r.eps, 0, 0},
-          {first, 0, 0},
-          {second, 0, 0},
-          i64(kernel_of(r)),
-          flags};
-}
-
 View flat(const void* address, Dtype dtype, const i64* shape, int ndim = 1) {
   static const i64 unit = 1;
   return {reinterpret_cast<i64>(address), dtype, {}, true, ndim, shape, &unit, bytes_of(dtype)};
 }
 
-const char* add_tensor(const gpuopt_tensor& t, Rule rule, u64 seed, size_t index) {
+const char* add_tensor(const gpuopt_tensor& t, i32 formula, u64 seed, size_t index) {
   static const i64 low_bit_strides[2] = {2, 1};
   const i64 shape[2] = {t.size, 2}, blocks = (t.size + kScaleBlock - 1) / kScaleBlock;
   Tensor tensor{};
-  tensor.rule = rule;
+  tensor.formula = formula;
   tensor.state = dtype_of(t.state_dtype);
   tensor.group = i32(t.rule);
   tensor.seed = shard_seed(seed, 0);
@@ -177,16 +102,31 @@ Call plan(const gpuopt_tensor* tensors, size_t count, const gpuopt_options* give
 
 }  // namespace
 
-Call plan_step(const gpuopt_rule* rules, size_t rule_count, const gpuopt_tensor* tensors,
-               size_t tensor_count, const gpuopt_options* options) {
-  if (rule_count && !rules) refuse("rules is null");
-  for (size_t r = 0; r < rule_count; ++r) check_rule(rules[r], r);
+void refuse(const std::string& message) { throw Failure{GPUOPT_INVALID_ARGUMENT, message}; }
+
+Scalar scalar_of(gpuopt_number number, double otherwise, const char* name) {
+  const Dtype dtype = dtype_of(number.dtype);
+  const i64 address = reinterpret_cast<i64>(number.address);
+  if (address && (bytes_of(dtype) < 4 || address % bytes_of(dtype)))
+    refuse(std::string(name) + " must be an aligned float64, float32, int32 or int64");
+  return {otherwise, address, i64(dtype)};
+}
+
+std::vector<Group> groups_of(const gpuopt_rule* rules, size_t count) {
+  if (count && !rules) refuse("rules is null");
+  std::vector<Group> groups;
+  for (size_t r = 0; r < count; ++r) groups.push_back(group_of(rules[r], item("rules", r)));
+  return groups;
+}
+
+Call plan_step(const std::vector<Group>& groups, const gpuopt_tensor* tensors, size_t tensor_count,
+               const gpuopt_options* options) {
   Call call = plan(tensors, tensor_count, options, [&](const gpuopt_tensor& t, u64 seed, size_t i) {
-    return t.rule < rule_count ? add_tensor(t, kernel_of(rules[t.rule]), seed, i)
-                               : "its rule index is out of range";
+    return t.rule < groups.size() ? add_tensor(t, groups[t.rule].formula, seed, i)
+                                  : "its rule index is out of range";
   });
-  call.words.resize((sizeof(Settings) + rule_count * sizeof(Group)) / 8);
-  for (size_t r = 0; r < rule_count; ++r) call.groups()[r] = group_of(rules[r]);
+  call.words.resize((sizeof(Settings) + groups.size() * sizeof(Group)) / 8);
+  std::copy(groups.begin(), groups.end(), call.groups());
   const gpuopt_options& o = call.options;
   if (o.grad_norm_is_given && !o.grad_norm.address) refuse("grad_norm_is_given needs grad_norm");
   call.measures_norm = !o.grad_norm_is_given && (o.max_grad_norm > 0 || o.grad_norm.address);

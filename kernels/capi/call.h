@@ -30,10 +30,18 @@ struct Call {
   }
 };
 
-// Both throw Failure.
-Call plan_step(const gpuopt_rule* rules, size_t rule_count, const gpuopt_tensor* tensors,
-               size_t tensor_count, const gpuopt_options* options);
+// All of these throw Failure.
+[[noreturn]] void refuse(const std::string& message);
+Scalar scalar_of(gpuopt_number number, double otherwise, const char* name);
+Group group_of(gpuopt_rule rule, const std::string& name);
+std::vector<Group> groups_of(const gpuopt_rule* rules, size_t count);
+Call plan_step(const std::vector<Group>& groups, const gpuopt_tensor* tensors, size_t tensor_count,
+               const gpuopt_options* options);
 Call plan_norm(const gpuopt_tensor* tensors, size_t tensor_count, const gpuopt_options* options);
+void run_on_cpu(Call call);
+void run_on_cuda(Call call);
+
+gpuopt_rule default_rule(gpuopt_rule_kind kind);
 
 // No exception may cross into C.
 gpuopt_status guarded(const std::function<void()>& body);

@@ -1,4 +1,5 @@
 // The C API on host memory, and its functions that need no device.
+#include "../cpu/lanes.h"
 #include "../cpu/step.h"
 #include "../cpu/threads.h"
 #include "../prepare.h"
@@ -23,7 +24,9 @@ void check_numbers_by_address(Call& call) {
   }
 }
 
-void run(Call call) {
+}  // namespace
+
+void run_on_cpu(Call call) {
   check_numbers_by_address(call);
   double norm = 0;
   call.default_norm_to(reinterpret_cast<i64>(&norm));
@@ -33,35 +36,23 @@ void run(Call call) {
   if (call.updates) cpu::update(call.table, call.settings(), isa, threads);
 }
 
-}  // namespace
 }  // namespace gpuopt::capi
 
 using namespace gpuopt::capi;
 
 const char* gpuopt_version(void) { return GPUOPT_VERSION; }
 
-gpuopt_rule gpuopt_default_rule(gpuopt_rule_kind kind) {
-  gpuopt_rule r{};
-  r.kind = kind;
-  switch (kind) {
-    case GPUOPT_SGD: r.lr = 1e-3; break;
-    case GPUOPT_ADAGRAD: r.lr = 1e-2, r.eps = 1e-10; break;
-    case GPUOPT_ADADELTA: r.lr = 1, r.rho = 0.9, r.eps = 1e-6; break;
-    case GPUOPT_RMSPROP: r.lr = 1e-2, r.alpha = 0.99, r.eps = 1e-8; break;
-    case GPUOPT_ADAMW: r.weight_decay = 1e-2; [[fallthrough]];
-    case GPUOPT_ADAM: r.lr = 1e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
-  }
-  return r;
-}
+gpuopt_rule gpuopt_default_rule(gpuopt_rule_kind kind) { return default_rule(kind); }
 
 gpuopt_status gpuopt_step(const gpuopt_rule* rules, size_t rule_count, const gpuopt_tensor* tensors,
                           size_t tensor_count, const gpuopt_options* options) {
-  return guarded([&] { run(plan_step(rules, rule_count, tensors, tensor_count, options)); });
+  return guarded(
+      [&] { run_on_cpu(plan_step(groups_of(rules, rule_count), tensors, tensor_count, options)); });
 }
 
 gpuopt_status gpuopt_grad_norm(const gpuopt_tensor* tensors, size_t tensor_count,
                                const gpuopt_options* options) {
-  return guarded([&] { run(plan_norm(tensors, tensor_count, options)); });
+  return guarded([&] { run_on_cpu(plan_norm(tensors, tensor_count, options)); });
 }
 
 size_t gpuopt_cuda_workspace_size(size_t rule_count, size_t tensor_count) {

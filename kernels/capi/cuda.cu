@@ -31,12 +31,13 @@ struct CudaStream {
   }
 };
 
-void run(Call call) {
+}  // namespace
+
+void run_on_cuda(Call call) {
   const CudaStream stream{static_cast<cudaStream_t>(call.options.stream)};
   enqueue(std::move(call), stream);
 }
 
-}  // namespace
 }  // namespace gpuopt::capi
 
 using namespace gpuopt::capi;
@@ -44,10 +45,12 @@ using namespace gpuopt::capi;
 gpuopt_status gpuopt_cuda_step(const gpuopt_rule* rules, size_t rule_count,
                                const gpuopt_tensor* tensors, size_t tensor_count,
                                const gpuopt_options* options) {
-  return guarded([&] { run(plan_step(rules, rule_count, tensors, tensor_count, options)); });
+  return guarded([&] {
+    run_on_cuda(plan_step(groups_of(rules, rule_count), tensors, tensor_count, options));
+  });
 }
 
 gpuopt_status gpuopt_cuda_grad_norm(const gpuopt_tensor* tensors, size_t tensor_count,
                                     const gpuopt_options* options) {
-  return guarded([&] { run(plan_norm(tensors, tensor_count, options)); });
+  return guarded([&] { run_on_cuda(plan_norm(tensors, tensor_count, options)); });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "../cuda/kernels.cuh"
@@ -17,35 +18,37 @@ struct Parcel {
   i64 words[kWords];
 };
 
-template <Rule R, Dtype kWeight, Dtype kState, bool kMaster>
+template <class F, Dtype kWeight, Dtype kState, bool kMaster>
 Kernel if_variant_is(const Variant& v) {
-  if constexpr (accepts_state(R, kState))
+  if constexpr (F::accepts(kState))
     if (v.weight == kWeight && v.grad == kWeight && v.state == kState && v.master == kMaster)
-      return cuda::update_dense<
-          cuda::Static<int(R), int(kWeight), int(kWeight), int(kState), kMaster>>;
+      return cuda::update_dense<cuda::Static<F, int(kWeight), int(kWeight), int(kState), kMaster>>;
   return nullptr;
 }
 
 // nvcc builds these ahead of time, so only the formats in docs/c-api.md are here.
-template <int kIndex = 0>
-Kernel update_kernel(const Variant& v) {
-  constexpr Rule R = Rule(kIndex);
+template <class F>
+Kernel built_in_kernel(const Variant& v) {
   constexpr Dtype kFp32 = Dtype::kFloat32, kBf16 = Dtype::kBfloat16;
-  constexpr Dtype kDefault = accepts_state(R, kBf16) ? kBf16 : kFp32;
-  if constexpr (kIndex + 1 < kRuleCount)
-    if (v.rule != R) return update_kernel<kIndex + 1>(v);
+  constexpr Dtype kDefault = F::accepts(kBf16) ? kBf16 : kFp32;
   for (Kernel kernel :
-       {if_variant_is<R, kFp32, kFp32, false>(v), if_variant_is<R, kFp32, kBf16, false>(v),
-        if_variant_is<R, kBf16, kDefault, false>(v), if_variant_is<R, kBf16, kBf16, true>(v),
-        if_variant_is<R, kBf16, kFp32, true>(v), if_variant_is<R, kBf16, Dtype::kUint8, false>(v)})
+       {if_variant_is<F, kFp32, kFp32, false>(v), if_variant_is<F, kFp32, kBf16, false>(v),
+        if_variant_is<F, kBf16, kDefault, false>(v), if_variant_is<F, kBf16, kBf16, true>(v),
+        if_variant_is<F, kBf16, kFp32, true>(v), if_variant_is<F, kBf16, Dtype::kUint8, false>(v)})
     if (kernel) return kernel;
   return nullptr;
 }
 
+template <class... F>
+Kernel update_kernel(const Variant& v, formulas::List<F...>) {
+  return std::array{built_in_kernel<F>...}[v.formula](v);
+}
+
+inline Kernel update_kernel(const Variant& v) { return update_kernel(v, formulas::Formulas{}); }
+
 inline Kernel norm_kernel(const Variant& v) {
-  if (v.grad == Dtype::kFloat32) return cuda::partial_norms<int(Dtype::kFloat32), false, false>;
-  return v.grad == Dtype::kBfloat16 ? cuda::partial_norms<int(Dtype::kBfloat16), false, false>
-                                    : nullptr;
+  if (v.grad == Dtype::kFloat32) return cuda::partial_norms<int(Dtype::kFloat32), 0>;
+  return v.grad == Dtype::kBfloat16 ? cuda::partial_norms<int(Dtype::kBfloat16), 0> : nullptr;
 }
 
 template <class Stream>

@@ -1,4 +1,6 @@
 // The inner loops. The build compiles this file once per instruction set, named by GPUOPT_ISA.
+#include <type_traits>
+
 #include "pairs.h"
 
 #include "../rules.h"
@@ -14,16 +16,16 @@ constexpr int kDoublesPerBlock = 4 * kPairsPerBlock;
 template <class V, class T>
 GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
   // Subtracting zero keeps the sign of a zero, which adding would not.
-  return {c.grad_factor - V{}, c.l2 - V{},         c.shrink - V{}, c.rate - V{},
-          c.keep1 - V{},       c.gain1 - V{},      c.keep2 - V{},  c.gain2 - V{},
-          c.eps_inside - V{},  c.eps_outside - V{}};
+  Coefficients<V> vectors{c.grad_factor - V{}, c.l2 - V{}, c.shrink - V{}, c.rate - V{}, {}};
+  GPUOPT_UNROLL
+  for (int k = 0; k < kOwnCoefficients; ++k) vectors.own[k] = c.own[k] - V{};
+  return vectors;
 }
 
-// Slot K of rule R, if it has one, for one block in any state format.
-template <Rule R, int K>
+// Slot K of formula F, if it has one, for one block in any state format.
+template <class F, int K>
 class Slot {
-  static constexpr bool kExists = K < slot_count(R),
-                        kCanBeCodes = kExists && accepts_state(R, Dtype::kUint8);
+  static constexpr bool kExists = K < F::kSlots, kCanBeCodes = kExists && F::accepts(Dtype::kUint8);
 
  public:
   GPUOPT_INLINE Slot(const Span& span, Dtype state, i64 block)
@@ -54,20 +56,20 @@ class Slot {
   const int bytes_;
   char* const at_;
   u8* const scale_;
-  CodeBlock<slot_is_signed(R, K)> codes_{};
+  CodeBlock<F::is_signed(K)> codes_{};
 };
 
-template <Rule R>
+template <class F>
 GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepared& prepared) {
-  const Coefficients<Floats> c = broadcast<Floats>(prepared.narrow);
+  const Coefficients<Floats> c = broadcast<Floats>(prepared.float32);
   const u32 flags = prepared.flags;
   const int weight_bytes = v.weight == Dtype::kFloat32 ? 4 : 2,
             grad_bytes = v.grad == Dtype::kFloat32 ? 4 : 2;
   Words counter = (2 * lanes::indices() + span.first_index) * kIndexStride + prepared.key;
   for (i64 block = 0; block < span.blocks; ++block) {
-    Slot<R, 0> slot0(span, v.state, block);
-    Slot<R, 1> slot1(span, v.state, block);
-    Slot<R, 2> slot2(span, v.state, block);
+    Slot<F, 0> slot0(span, v.state, block);
+    Slot<F, 1> slot1(span, v.state, block);
+    Slot<F, 2> slot2(span, v.state, block);
     GPUOPT_UNROLL
     for (int p = 0; p < kPairsPerBlock; ++p, counter += kPairElements * kIndexStride) {
       const i64 first = block * kScaleBlock + p * kPairElements;
@@ -79,8 +81,7 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
           v.master ? load_master(weight, master, v.weight) : load_pair(weight, v.weight);
       Floats even[kMaxSlots] = {s0.even, s1.even, s2.even},
              odd[kMaxSlots] = {s0.odd, s1.odd, s2.odd};
-      w = {apply_rule<R>(w.even, g.even, even, c, flags),
-           apply_rule<R>(w.odd, g.odd, odd, c, flags)};
+      w = {apply<F>(w.even, g.even, even, c, flags), apply<F>(w.odd, g.odd, odd, c, flags)};
       const Pair<Words> draws{draw(counter, lanes::bits(g.even)),
                               draw(counter + kIndexStride, lanes::bits(g.odd))};
       slot0.set(p, {even[0], odd[0]}, draws);
@@ -96,14 +97,15 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
   }
 }
 
-template <Rule R>
+template <class F>
 void update_any_format(const Span& span, Variant v, const Prepared& prepared) {
-  update_blocks<R>(span, v, prepared);
+  update_blocks<F>(span, v, prepared);
 }
 
-template <Rule R, Dtype kWeight, Dtype kState, bool kMaster = false>
+template <class F, Dtype kWeight, Dtype kState, bool kMaster = false>
 void update_fixed_format(const Span& span, Variant, const Prepared& prepared) {
-  update_blocks<R>(span, {R, kWeight, kWeight, kState, kMaster, false}, prepared);
+  update_blocks<F>(span, {0, F::kSlots, kWeight, kWeight, kState, kMaster, Traversal::kDense},
+                   prepared);
 }
 
 // Visits the two halves of a run of blocks by turns. One core draws more from memory with more
@@ -113,52 +115,56 @@ GPUOPT_INLINE i64 in_two_streams(i64 turn, i64 blocks) {
 }
 
 // All-fp32 or all-fp64: nothing to decode, and the order of lanes does not matter.
-template <Rule R, class V>
+template <class F, class V>
 void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
   constexpr bool kWide = sizeof(V{}[0]) == 8;
   Coefficients<V> c;
   if constexpr (kWide) {
-    c = broadcast<V>(prepared.wide);
+    c = broadcast<V>(prepared.float64);
   } else {
-    c = broadcast<V>(prepared.narrow);
+    c = broadcast<V>(prepared.float32);
   }
   const Span span = from;
   const u32 flags = prepared.flags;
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);
   for (i64 turn = 0; turn < span.blocks; ++turn) {
-    const i64 first = (slot_count(R) < 3 ? in_two_streams(turn, span.blocks) : turn) * kBlockBytes;
+    const i64 first = (F::kSlots < 3 ? in_two_streams(turn, span.blocks) : turn) * kBlockBytes;
     GPUOPT_UNROLL
     for (i64 at = first; at < first + kBlockBytes; at += sizeof(V)) {
       V s[kMaxSlots] = {};
-      for (int k = 0; k < slot_count(R); ++k) s[k] = lanes::load<V>(span.slots[k] + at);
+      for (int k = 0; k < F::kSlots; ++k) s[k] = lanes::load<V>(span.slots[k] + at);
       const V w = lanes::load<V>(span.weight + at), g = lanes::load<V>(span.grad + at);
-      lanes::store(span.weight + at, apply_rule<R>(w, g, s, c, flags));
-      for (int k = 0; k < slot_count(R); ++k) lanes::store(span.slots[k] + at, s[k]);
+      lanes::store(span.weight + at, apply<F>(w, g, s, c, flags));
+      for (int k = 0; k < F::kSlots; ++k) lanes::store(span.slots[k] + at, s[k]);
     }
   }
 }
 
-template <int kIndex = 0>
-UpdateLoop update_loop(Variant v) {
-  constexpr Rule R = Rule(kIndex);
-  if constexpr (kIndex + 1 < kRuleCount)
-    if (v.rule != R) return update_loop<kIndex + 1>(v);
-  if (v.weight == Dtype::kFloat64) return update_unencoded<R, Doubles>;
+template <class F>
+UpdateLoop loop_for(Variant v) {
+  if (v.weight == Dtype::kFloat64) return update_unencoded<F, Doubles>;
   const auto is = [v](Dtype weight, Dtype state, bool master = false) {
     return v.master == master && v.weight == weight && v.grad == weight && v.state == state;
   };
-  if (is(Dtype::kFloat32, Dtype::kFloat32)) return update_unencoded<R, Floats>;
-  if constexpr (R == Rule::kAdam) {
+  if (is(Dtype::kFloat32, Dtype::kFloat32)) return update_unencoded<F, Floats>;
+  // Each such loop lengthens the build, so only the rule that most people train with has them.
+  if constexpr (std::is_same_v<F, formulas::Adam>) {
     if (is(Dtype::kFloat32, Dtype::kBfloat16))
-      return update_fixed_format<R, Dtype::kFloat32, Dtype::kBfloat16>;
+      return update_fixed_format<F, Dtype::kFloat32, Dtype::kBfloat16>;
     if (is(Dtype::kBfloat16, Dtype::kFloat32, true))
-      return update_fixed_format<R, Dtype::kBfloat16, Dtype::kFloat32, true>;
+      return update_fixed_format<F, Dtype::kBfloat16, Dtype::kFloat32, true>;
     if (is(Dtype::kBfloat16, Dtype::kBfloat16))
-      return update_fixed_format<R, Dtype::kBfloat16, Dtype::kBfloat16>;
+      return update_fixed_format<F, Dtype::kBfloat16, Dtype::kBfloat16>;
     if (is(Dtype::kBfloat16, Dtype::kUint8))
-      return update_fixed_format<R, Dtype::kBfloat16, Dtype::kUint8>;
+      return update_fixed_format<F, Dtype::kBfloat16, Dtype::kUint8>;
   }
-  return update_any_format<R>;
+  return update_any_format<F>;
+}
+
+UpdateLoop update_loop(Variant v) {
+  UpdateLoop loop = nullptr;
+  formulas::Formulas::with(v.formula, [&](auto formula) { loop = loop_for<decltype(formula)>(v); });
+  return loop;
 }
 
 // One sum per position in a block, so every instruction set adds in the same order.
@@ -216,6 +222,6 @@ void accumulate(char* sums, const char* values, Dtype dtype, i64 blocks) {
 
 }  // namespace
 
-const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop<>, sum_of_squares, accumulate};
+const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop, sum_of_squares, accumulate};
 
 }  // namespace gpuopt::cpu

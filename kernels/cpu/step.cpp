@@ -1,9 +1,10 @@
 #include "step.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cstring>
 #include <memory>
+
+#include "lanes.h"
 
 #include "../prepare.h"
 #include "../traversal.h"
@@ -29,10 +30,8 @@ class DenormalMode {
   DenormalMode() { set(caller_ & ~kFlushBits); }
   ~DenormalMode() { set(caller_); }
 
-  void choose(Rule rule, const Coefficients<double>& c) {
-    const bool has_eps = rule <= Rule::kMomentum || c.eps_outside > 1e-14 || c.eps_inside > 1e-28;
-    const bool flush = has_eps && fabs(c.grad_factor) >= FLT_MIN;
-    set(flush ? caller_ | kFlushBits : caller_ & ~kFlushBits);
+  void choose(const Prepared& prepared) {
+    set(prepared.flags & Prepared::kNeedsDenormals ? caller_ & ~kFlushBits : caller_ | kFlushBits);
   }
 
  private:
@@ -44,7 +43,7 @@ class DenormalMode {
   unsigned caller_ = _mm_getcsr(), current_ = caller_;
 #else
  public:
-  void choose(Rule, const Coefficients<double>&) {}
+  void choose(const Prepared&) {}
 #endif
 };
 
@@ -90,13 +89,12 @@ void update_elements(UpdateLoop loop, const Variant& v, const Row& row, const Pr
   padded.weight = weight.fill(real.weight, tail * weight_bytes);
   padded.grad = gradient.fill(real.grad, tail * bytes_of(v.grad));
   padded.master = master.fill(real.master, tail * master_bytes(v));
-  for (int k = 0; k < slot_count(v.rule); ++k)
+  for (int k = 0; k < v.slots; ++k)
     padded.slots[k] = slots[k].fill(real.slots[k], tail * state_bytes);
   loop(padded, v, prepared);
   std::memcpy(real.weight, padded.weight, tail * weight_bytes);
   if (v.master) std::memcpy(real.master, padded.master, tail * master_bytes(v));
-  for (int k = 0; k < slot_count(v.rule); ++k)
-    std::memcpy(real.slots[k], padded.slots[k], tail * state_bytes);
+  for (int k = 0; k < v.slots; ++k) std::memcpy(real.slots[k], padded.slots[k], tail * state_bytes);
 }
 
 double sum_of_squares(const Isa& isa, const char* values, Dtype dtype, i64 count) {
@@ -113,14 +111,13 @@ template <class Visit>
 void visit_sparse(const Isa& isa, const Row& row, const Variant& v, i64 begin, i64 end,
                   Visit visit) {
   const auto* keys = reinterpret_cast<const i64*>(row.keys);
-  const bool every_row = visits_every_row(v.rule);
   const Dtype sum_dtype = v.grad == Dtype::kFloat64 ? v.grad : Dtype::kFloat32;
   const int bytes = bytes_of(v.grad);
   // A sum turns -0 into 0, and the rounding noise depends on the gradient's bits.
   const bool rounds = bytes_of(v.weight) < 4 || bytes_of(v.state) < 4;
   alignas(64) char sums[kSparseTile * 8];
   for (i64 chunk = begin; chunk < end; ++chunk) {
-    const SparseRun run = sparse_run(row, keys, chunk, every_row);
+    const SparseRun run = sparse_run(row, keys, chunk, v.traversal);
     if (run.row < 0) continue;
     if (run.end - run.begin == 1 && !rounds) {
       const char* grad = element(row.grad, entry_of(keys[run.begin]) * row.width, bytes);
@@ -157,7 +154,7 @@ void visit_part(const Isa& isa, const Table& table, const Batch& batch, int part
     const i64 begin = std::max(first, starts[r]) - starts[r];
     const i64 end = std::min(last, starts[r + 1]) - starts[r];
     if (begin == end) continue;
-    if (v.sparse) {
+    if (v.traversal != Traversal::kDense) {
       visit_sparse(isa, row, v, begin, end, [&](auto... elements) { visit(index, elements...); });
     } else {
       const i64 from = begin * table.chunk_size, to = std::min(row.size, end * table.chunk_size);
@@ -170,7 +167,7 @@ int task_count(const Table& table, const Batch& batch, int threads, int most) {
   i64 elements = 0;
   for (int r = batch.first_row; r < batch.first_row + batch.row_count; ++r) {
     const Row& row = table.rows[r];
-    const bool by_entry = batch.variant.sparse && !visits_every_row(batch.variant.rule);
+    const bool by_entry = batch.variant.traversal == Traversal::kTouchedRows;
     elements += by_entry ? row.entries * row.width : row.size;
   }
   return int(
@@ -235,7 +232,7 @@ void update(const Table& table, const Settings& settings, const Isa& isa, int th
                    v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
                    const UpdateLoop loop =
                        dtype == batch.variant.grad ? usual_loop : isa.update_loop(v);
-                   denormals.choose(v.rule, prepared[r].wide);
+                   denormals.choose(prepared[r]);
                    update_elements(loop, v, table.rows[r], prepared[r], first, count, grad);
                  });
     });

@@ -26,19 +26,19 @@ struct Arithmetic<Dtype::kFloat64> {
 };
 
 // A Variant as a type.
-template <int kRuleId, int kWeightId, int kGradId, int kStateId, bool kHasMaster>
+template <class FormulaType, int kWeightId, int kGradId, int kStateId, bool kHasMaster>
 struct Static {
-  static constexpr Rule kRule = Rule(kRuleId);
+  using Formula = FormulaType;
   static constexpr Dtype kWeight = Dtype(kWeightId), kGrad = Dtype(kGradId),
                          kState = Dtype(kStateId);
-  static constexpr int kSlots = slot_count(kRule);
+  static constexpr int kSlots = Formula::kSlots;
   static constexpr int kMasterBytes =
-      master_bytes({kRule, kWeight, kGrad, kState, kHasMaster, false});
+      master_bytes({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   static constexpr int kVector =
-      vector_elements({kRule, kWeight, kGrad, kState, kHasMaster, false});
+      vector_elements({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   // Enough not to spill. Plain formats stay at 64, which keeps half of a multiprocessor's threads.
-  static constexpr int kRegisters = kWeight == Dtype::kFloat64                      ? 128
-                                    : kState == Dtype::kUint8                       ? 96
+  static constexpr int kRegisters = kWeight == Dtype::kFloat64 ? 128
+                                    : kState == Dtype::kUint8  ? kRegistersFor8Bit
                                     : kSlots == 3 || kHasMaster || kWeight != kGrad ? 80
                                                                                     : 64;
   using Real = typename Arithmetic<kWeight>::Type;
@@ -61,9 +61,9 @@ struct Cursor {
       for (int k = 0; k < V::kSlots; ++k)
         scales[k] = global<u8>(row.scales[k]) + u64(first) / kScaleBlock;
     if constexpr (V::kWeight == Dtype::kFloat64) {
-      coefficients = prepared.wide;
+      coefficients = prepared.float64;
     } else {
-      coefficients = prepared.narrow;
+      coefficients = prepared.float32;
     }
     counter = u32(first) * kIndexStride + prepared.key;
     flags = prepared.flags;
@@ -110,7 +110,7 @@ class Elements {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) {
       Real s[kMaxSlots] = {slot<0>(j), slot<1>(j), slot<2>(j)};
-      const Real w = apply_rule<V::kRule>(full_weight(j), g[j], s, at.coefficients, at.flags);
+      const Real w = apply<typename V::Formula>(full_weight(j), g[j], s, at.coefficients, at.flags);
       state[0][j] = s[0], state[1][j] = s[1], state[2][j] = s[2];
       if constexpr (V::kWeight != Dtype::kFloat64)
         draws[j] = draw(at.counter + u32(i + j) * kIndexStride, lanes::bits(g[j]));
@@ -147,7 +147,7 @@ class Elements {
       return 0;
     } else if constexpr (kScaled) {
       const u32 pair = __byte_perm(slots_[K].words[j / 4], 0, j % 4 < 2 ? 0x1404 : 0x3424);
-      const u32 halves = codes_as_halves<slot_is_signed(V::kRule, K)>(pair);
+      const u32 halves = codes_as_halves<V::Formula::is_signed(K)>(pair);
       return lanes::from_half(halves, j % 2) * scale_of_halves(scales_[K]);
     } else {
       return decode<V::kState, N>(slots_[K], j);
@@ -164,10 +164,10 @@ class Elements {
       for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + K);
       if constexpr (kScaled) {
         u32 codes[N];
-        const u32 scale = encode_8bit<slot_is_signed(V::kRule, K)>(x, random, codes,
-                                                                   MaxOfHolders<kScaleBlock / N>{});
+        const u32 scale = encode_8bit<V::Formula::is_signed(K)>(x, random, codes,
+                                                                MaxOfHolders<kScaleBlock / N>{});
         GPUOPT_UNROLL
-        for (int j = 0; j < N; ++j) pack.set(j, codes[j], kCodeByte<slot_is_signed(V::kRule, K)>);
+        for (int j = 0; j < N; ++j) pack.set(j, codes[j], kCodeByte<V::Formula::is_signed(K)>);
         // The maximum needed every holder's decoded values, so all have read the old scale.
         if (live && u32(i) % kScaleBlock == 0) at.scales[K][u32(i) / kScaleBlock] = u8(scale);
       } else {

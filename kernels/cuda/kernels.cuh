@@ -98,8 +98,7 @@ update_sparse(i64 rows, i64 starts, i64 prepared, i64 row_count, i64) {
   const Row& row = global<const Row>(rows)[r];
   const Prepared& ready = global<const Prepared>(prepared)[r];
   const i64 chunk = blockIdx.x - global<const i32>(starts)[r];
-  const SparseRun run =
-      sparse_run(row, global<const i64>(row.keys), chunk, visits_every_row(V::kRule));
+  const SparseRun run = sparse_run(row, global<const i64>(row.keys), chunk, V::Formula::kSparse);
   if (run.row < 0 || (ready.flags & Prepared::kSkip)) return;
   for (i64 column = 0; column < row.width; column += kThreads) {
     const Cursor<V> at(row, ready, run.row * row.width + column);
@@ -158,10 +157,10 @@ GPUOPT_INLINE double dense_squares(const char* values, i64 count) {
 }
 
 template <Dtype kGrad>
-GPUOPT_INLINE double sparse_squares(const Row& row, i64 begin, i64 end, bool every_row) {
+GPUOPT_INLINE double sparse_squares(const Row& row, i64 begin, i64 end, Traversal traversal) {
   double sum = 0;
   for (i64 chunk = begin; chunk < end; ++chunk) {
-    const SparseRun run = sparse_run(row, global<const i64>(row.keys), chunk, every_row);
+    const SparseRun run = sparse_run(row, global<const i64>(row.keys), chunk, traversal);
     if (run.begin == run.end) continue;
     for (i64 column = threadIdx.x; column < row.width; column += kThreads) {
       const double x = sum_of_run<kGrad>(row, run, column);
@@ -172,10 +171,11 @@ GPUOPT_INLINE double sparse_squares(const Row& row, i64 begin, i64 end, bool eve
 }
 
 // Each block sums the squares of an equal run of chunks.
-template <int kGradId, bool kSparse, bool kEveryRow>
+template <int kGradId, int kTraversalId>
 GPUOPT_KERNEL(64)
 partial_norms(i64 rows, i64 starts_address, i64 partials, i64 row_count, i64 chunk_size) {
   constexpr Dtype kGrad = Dtype(kGradId);
+  constexpr Traversal kTraversal = Traversal(kTraversalId);
   const i32* starts = global<const i32>(starts_address);
   const int first = first_chunk_of_part(starts[row_count], blockIdx.x, gridDim.x);
   const int last = first_chunk_of_part(starts[row_count], blockIdx.x + 1, gridDim.x);
@@ -187,9 +187,10 @@ partial_norms(i64 rows, i64 starts_address, i64 partials, i64 row_count, i64 chu
     const i64 from = begin * chunk_size,
               to = end * chunk_size < row.size ? end * chunk_size : row.size;
     sum += row.norm_weight *
-           (kSparse ? sparse_squares<kGrad>(row, begin, end, kEveryRow)
-                    : dense_squares<kGrad>(global<const char>(row.grad) + from * bytes_of(kGrad),
-                                           to - from));
+           (kTraversal != Traversal::kDense
+                ? sparse_squares<kGrad>(row, begin, end, kTraversal)
+                : dense_squares<kGrad>(global<const char>(row.grad) + from * bytes_of(kGrad),
+                                       to - from));
   }
   sum = block_sum(sum);
   if (threadIdx.x == 0) global<double>(partials)[blockIdx.x] = sum;

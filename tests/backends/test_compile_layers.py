@@ -7,13 +7,12 @@ import textwrap
 import pytest
 
 from gpuopt.backends.cupy import compiler
-from gpuopt.dispatch.variants import example_rule
-from gpuopt.rules import Kernel
+from gpuopt.rules import FORMULAS
 from gpuopt.spec.formats import numpy_dtype
 from gpuopt.spec.table import Variant
 from tests.support.runs import python
 
-FP32_ADAMW = Variant(Kernel.ADAM, "float32", "float32", "float32", False, False)
+FP32_ADAMW = Variant(FORMULAS["Adam"], "float32", "float32", "float32", False, False)
 
 
 def expected_widths(variant):
@@ -21,7 +20,7 @@ def expected_widths(variant):
     master = (
         {"bfloat16": ["uint16"], "float16": ["float32"]}[variant.weight] if variant.master else []
     )
-    state = [variant.state] if example_rule(variant.kernel).slots else []
+    state = [variant.state] if variant.formula.slots else []
     sizes = [numpy_dtype(name).itemsize for name in (variant.weight, variant.grad, *master, *state)]
     return {128 * size // max(sizes) for size in sizes} | (
         {8} if variant.state == "uint8" else set()
@@ -39,10 +38,10 @@ def test_kernels_compile_to_wide_accesses_without_spills(backend, part):
             assert report["binary_bytes"] > 0
             continue
         variant = report["variant"] and Variant(
-            Kernel(report["variant"][0]), *report["variant"][1:]
+            FORMULAS[report["variant"][0]], *report["variant"][1:]
         )
         assert report["spilled"] == 0, report
-        if report["stage"] == "partial_norms" and not variant.sparse:
+        if report["dense_norm"]:
             assert report["widest_load"] >= 128, report
         if "accesses" in report:
             assert (report["shared"], report["generic"]) == (0, 0), report
@@ -77,9 +76,9 @@ def test_sizes_addresses_and_options_make_no_new_triton_variant():
 
 MAIN_LOOP_WIDTHS = """
 from gpuopt.spec.table import Variant
-from gpuopt.rules import Kernel
+from gpuopt.rules import FORMULAS
 from perf import offline
-code = offline.compile_for(backend, "update", Variant(Kernel.ADAM, *["float32"] * 3, False, False))
+code = offline.compile_for(backend, Variant(FORMULAS["Adam"], *["float32"] * 3, False, False))
 print(max(i.access_bits for i in code.main_loop()))
 """
 

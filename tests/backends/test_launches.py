@@ -19,11 +19,11 @@ def recording(*, capture=False):
     """Yields the launches and uploads. A captured launch does not run until it is called."""
     launches, uploads, launch, upload = [], [], GpuEngine._launch, GpuEngine._upload
 
-    def record(engine, stage, variant, blocks, *arguments):
-        launcher = engine._backend.launcher(stage, variant, engine.device)
+    def record(engine, kernel, blocks, *arguments):
+        launcher = engine._backend.launcher(kernel, engine.device)
         launches.append(lambda: launcher(blocks, arguments, engine._resident.stream))
         if not capture:
-            launch(engine, stage, variant, blocks, *arguments)
+            launch(engine, kernel, blocks, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(GpuEngine, "_launch", record)

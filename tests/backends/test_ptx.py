@@ -11,11 +11,11 @@ from tests.support.runs import python
 VERIFY_ONE_VARIANT = """
 from gpuopt import arrays
 from gpuopt.dispatch import verify
-from gpuopt.rules import Kernel
+from gpuopt.rules import FORMULAS
 from gpuopt.spec.table import Variant
 from tests.support import ptx
 ptx.install()
-variant = Variant(Kernel.ADAM, "float32", "float32", "float32", False, False)
+variant = Variant(FORMULAS["Adam"], "float32", "float32", "float32", False, False)
 print(verify.compare(backend, arrays.named("numpy"), arrays.CPU, variant, clipping=True).problem)
 """
 

@@ -7,7 +7,7 @@ import torch
 import gpuopt
 from gpuopt import rules
 from gpuopt.spec import formats
-from tests.support.cases import ONE_PER_KERNEL, each_format, each_rule
+from tests.support.cases import ONE_PER_FORMULA, each_format, each_rule
 from tests.support.runs import params_of, randn, run
 
 
@@ -46,7 +46,7 @@ def test_centered_rmsprop_on_bf16_parameters_stays_finite(target):
     assert optimizer.state_dtypes() == {p: "float32"}
 
 
-@each_rule(ONE_PER_KERNEL)
+@each_rule(ONE_PER_FORMULA)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_master_equals_an_fp32_run(target, name, arguments, dtype):
     narrow = target.param(randn(1100), dtype)
@@ -177,7 +177,7 @@ STEP_SIZE_RULES = [
 ]
 
 
-@pytest.mark.parametrize("rule", STEP_SIZE_RULES, ids=lambda rule: rule.kernel.name)
+@pytest.mark.parametrize("rule", STEP_SIZE_RULES, ids=lambda rule: rule.formula.name)
 def test_mean_step_size_over_10000_steps_is_within_3_percent_of_fp32(rule):
     # On the CPU backend alone: the others encode to the same bits.
     shape, chosen = (16, 64), [("float32", None), ("bfloat16", None), ("float16", None)]

@@ -7,7 +7,6 @@ import pickle
 import pytest
 import torch
 
-from gpuopt import rules
 from tests.support.cases import TORCH_RULES, each_format, each_rule
 from tests.support.runs import (
     assert_close,
@@ -50,11 +49,6 @@ def test_a_run_resumes_to_the_bit(target, dtype, options):
         p.data.copy_(q)
     assert snapshot(second) == snapshot(first)
     assert snapshot(run(second, 2, first=2)) == snapshot(run(first, 2, first=2))
-
-
-def test_the_shared_cases_reach_every_kernel():
-    kernels = {getattr(rules, name)(**arguments).kernel for name, arguments in TORCH_RULES}
-    assert kernels == set(rules.Kernel)
 
 
 @each_rule()

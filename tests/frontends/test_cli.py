@@ -17,14 +17,14 @@ def test_info_gives_each_backend_a_line_with_a_reason():
 
 def test_verify_passes_every_cpu_variant(capsys):
     assert cli.main(["verify", "--backend", "cpu", "--all"]) == 0
-    assert "amsgrad" in capsys.readouterr().out
+    assert "Amsgrad" in capsys.readouterr().out
 
 
 def test_verify_fails_on_a_mismatch(monkeypatch, capsys):
     update = CpuEngine.update
     monkeypatch.setattr(CpuEngine, "update", lambda self: (update(self), update(self)))
     assert cli.main(["verify", "--backend", "cpu"]) == 1
-    assert "FAILED cpu: adam" in capsys.readouterr().out
+    assert "FAILED cpu: Adam" in capsys.readouterr().out
 
 
 def test_verify_fails_for_a_named_backend_that_cannot_run():

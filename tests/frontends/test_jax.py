@@ -80,7 +80,7 @@ def assert_trees_close(actual, expected, tolerance=2e-6):
             optax.adamw(0.1, 0.8, 0.9, weight_decay=0.2),
         ),
     ],
-    ids=lambda value: value.kernel.name if isinstance(value, rules.Rule) else "",
+    ids=lambda value: value.formula.name if isinstance(value, rules.Rule) else "",
 )
 def test_results_match_optax_with_clipping(rule, peer):
     peer = optax.chain(optax.clip_by_global_norm(5.0), peer)

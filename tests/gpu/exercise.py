@@ -3,16 +3,16 @@
 from gpuopt import arrays
 from gpuopt.arrays.base import CUDA
 from gpuopt.dispatch import verify
-from gpuopt.rules import Kernel
+from gpuopt.rules import FORMULAS
 from gpuopt.spec.table import Variant
 
 VARIANTS = [
-    Variant(Kernel.ADAM, "float32", "float32", "float32", master=False, sparse=False),
-    Variant(Kernel.ADAM, "bfloat16", "bfloat16", "uint8", master=True, sparse=False),
-    Variant(Kernel.AMSGRAD, "float16", "float16", "bfloat16", master=False, sparse=False),
-    Variant(Kernel.ADADELTA, "float64", "float64", "float64", master=False, sparse=False),
-    Variant(Kernel.ADAGRAD, "bfloat16", "float32", "uint8", master=False, sparse=True),
-    Variant(Kernel.MOMENTUM, "float16", "float16", "float32", master=True, sparse=True),
+    Variant(FORMULAS["Adam"], "float32", "float32", "float32", master=False, sparse=False),
+    Variant(FORMULAS["Adam"], "bfloat16", "bfloat16", "uint8", master=True, sparse=False),
+    Variant(FORMULAS["Amsgrad"], "float16", "float16", "bfloat16", master=False, sparse=False),
+    Variant(FORMULAS["Adadelta"], "float64", "float64", "float64", master=False, sparse=False),
+    Variant(FORMULAS["Adagrad"], "bfloat16", "float32", "uint8", master=False, sparse=True),
+    Variant(FORMULAS["Momentum"], "float16", "float16", "float32", master=True, sparse=True),
 ]
 
 for backend in ("cupy", "triton"):

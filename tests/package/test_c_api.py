@@ -96,7 +96,9 @@ def test_errors_and_the_cuda_launch_sequence_on_the_host(cpu_build):
     sources = [
         SOURCE / "tests/scripts/c_api_checks.cpp",
         kernels / "capi/call.cpp",
+        kernels / "capi/rules.cpp",
         kernels / "planner.cpp",
+        kernels / "traits.cpp",
     ]
     flags = [
         "-std=c++17",
@@ -141,6 +143,7 @@ def test_the_loops_give_the_same_bits_at_the_width_of_avx512(tmp_path):
     call(
         *compile,
         SOURCE / "tests/scripts/wide_lanes.cpp",
+        SOURCE / "kernels/traits.cpp",
         *tmp_path.glob("*.o"),
         "-o",
         tmp_path / "compare",

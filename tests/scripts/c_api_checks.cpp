@@ -79,8 +79,9 @@ int main() {
   const auto on_host = [&] { return gpuopt_step(rules, 2, host.tensors.data(), count, &options); };
   const auto on_device = [&] {
     return capi::guarded([&] {
-      capi::enqueue(capi::plan_step(rules, 2, device.tensors.data(), count, &options),
-                    HostStream{});
+      capi::enqueue(
+          capi::plan_step(capi::groups_of(rules, 2), device.tensors.data(), count, &options),
+          HostStream{});
     });
   };
 

@@ -21,7 +21,5 @@ for _ in range(300):
 assert optimizer.backend == "cpu"
 np.testing.assert_allclose(z, [1, -2, 3], atol=1e-3)
 
-cubin, _ = compiler.compile_kernel(
-    compiler.kernel_name("update", pairwise_cover()[-1]), "90", Tuning()
-)
+cubin, _ = compiler.compile_kernel(compiler.kernel_name(pairwise_cover()[-1]), "90", Tuning())
 assert cubin.startswith(b"\x7fELF")

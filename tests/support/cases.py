@@ -39,14 +39,17 @@ TEXTBOOK_RULES = [
     ("Adam", {"lr": 0.1, "eps": 0.1, "eps_inside_sqrt": True}),
     ("Adam", {"lr": 0.1, "betas": (0.9, 0.5), "amsgrad": "inplace"}),
 ]
+# A rule that the lists above leave out joins with its own examples.
+_LISTED = {"SparseAdam", *(name for name, _ in TORCH_RULES)}
+for _rule in rules.RULES:
+    if _rule.__name__ not in _LISTED:
+        _list = TORCH_RULES if hasattr(torch.optim, _rule.__name__) else TEXTBOOK_RULES
+        _list += [(_rule.__name__, arguments) for arguments in _rule.examples]
 RULES = TORCH_RULES + TEXTBOOK_RULES
-ONE_PER_KERNEL = list(
-    {
-        getattr(rules, name)(**arguments).kernel: (name, arguments)
-        for name, arguments in TORCH_RULES
-    }.values()
+ONE_PER_FORMULA = list(
+    {getattr(rules, name)(**a).formula: (name, a) for name, a in reversed(RULES)}.values()
 )
-assert len(ONE_PER_KERNEL) == len(rules.Kernel)
+assert len(ONE_PER_FORMULA) == len(rules.FORMULAS)
 
 FORMATS = {
     "fp64": (torch.float64, {}),

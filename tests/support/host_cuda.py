@@ -30,12 +30,12 @@ class HostCudaBackend(GpuBackend):
     def obstacle(self, library, device):
         return None if device == CPU else "the emulation needs host memory"
 
-    def build(self, stage, variant, device):
+    def build(self, kernel, device):
         source = f"""
             #include "{SHIM}"
             #include "cuda/kernels.cuh"
             extern "C" void launch(unsigned blocks, const long long* arguments) {{
-              shim::launch({compiler.kernel_name(stage, variant)}, blocks, arguments);
+              shim::launch({compiler.kernel_name(kernel)}, blocks, arguments);
             }}"""
         launch = ctypes.CDLL(str(self._compile(source))).launch
 

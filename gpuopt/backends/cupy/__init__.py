@@ -7,8 +7,7 @@ from gpuopt import extension
 from gpuopt.arrays import Device, Library
 from gpuopt.arrays.base import CUDA
 from gpuopt.backends.cupy.compiler import compile_kernel, kernel_name
-from gpuopt.backends.gpu import Arguments, GpuBackend, Launcher, Stage
-from gpuopt.spec.table import Variant
+from gpuopt.backends.gpu import Arguments, GpuBackend, Kernel, Launcher
 
 # By CUDA's major version: the packages of CuPy and of NVRTC.
 _PACKAGES = {
@@ -50,11 +49,11 @@ class CupyBackend(GpuBackend):
             )
         return extension.missing
 
-    def build(self, stage: Stage, variant: Variant | None, device: Device) -> Launcher:
+    def build(self, kernel: Kernel, device: Device) -> Launcher:
         import cupy
 
         architecture = cupy.cuda.Device(device.number).compute_capability
-        cubin, mangled = compile_kernel(kernel_name(stage, variant), architecture, self.tuning)
+        cubin, mangled = compile_kernel(kernel_name(kernel), architecture, self.tuning)
         module = cupy.cuda.Module()
         with cupy.cuda.Device(device.number):
             module.load(cubin)

@@ -6,8 +6,7 @@ CuPy's RawKernel is no use here: it forces -ftz=true, and its cache ignores incl
 import importlib.util
 from pathlib import Path
 
-from gpuopt.backends.gpu import Stage, Tuning
-from gpuopt.rules import Kernel
+from gpuopt.backends.gpu import Kernel, PartialNorms, Prepare, Tuning
 from gpuopt.spec.table import Variant, dtype_code
 
 
@@ -18,18 +17,16 @@ def source_folder() -> Path:
     return Path(spec.origin).parent / "device_sources"
 
 
-def kernel_name(stage: Stage, variant: Variant | None) -> str:
+def kernel_name(kernel: Kernel) -> str:
     """The C++ expression for a kernel in kernels/cuda/kernels.cuh."""
-    if variant is None:
-        return f"gpuopt::cuda::{stage}<>"
-    weight, grad, state = map(dtype_code, (variant.weight, variant.grad, variant.state))
-    if stage == "partial_norms":
-        every_row = variant.kernel is Kernel.MOMENTUM
-        return f"gpuopt::cuda::partial_norms<{grad}, {variant.sparse:d}, {every_row:d}>"
-    static = (
-        f"gpuopt::cuda::Static<{variant.kernel:d}, {weight}, {grad}, {state}, {variant.master:d}>"
-    )
-    return f"gpuopt::cuda::update_{'sparse' if variant.sparse else 'dense'}<{static}>"
+    if isinstance(kernel, Variant):
+        weight, grad, state = map(dtype_code, (kernel.weight, kernel.grad, kernel.state))
+        formula = f"gpuopt::formulas::{kernel.formula.name}"
+        static = f"gpuopt::cuda::Static<{formula}, {weight}, {grad}, {state}, {kernel.master:d}>"
+        return f"gpuopt::cuda::update_{'sparse' if kernel.sparse else 'dense'}<{static}>"
+    if isinstance(kernel, PartialNorms):
+        return f"gpuopt::cuda::partial_norms<{dtype_code(kernel.grad)}, {kernel.traversal:d}>"
+    return f"gpuopt::cuda::{'prepare' if isinstance(kernel, Prepare) else 'total_norm'}<>"
 
 
 def macros(tuning: Tuning) -> tuple[str, ...]:

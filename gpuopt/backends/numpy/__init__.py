@@ -1,6 +1,5 @@
 """The NumPy backend: the reference for the others, and the fallback without the extension."""
 
-import copy
 import math
 
 import numpy as np
@@ -10,27 +9,14 @@ from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.backends.numpy.tensor import FlatTensor
 from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import host_value
-from gpuopt.rules import Rule
 from gpuopt.spec.table import Variant
-from gpuopt.state.parameter import Group
-
-
-def _with_floats(group: Group) -> Rule:
-    numbers = {"lr": group.lr, "weight_decay": group.rule.weight_decay, **group.rule.numbers}
-    values: dict[str, object] = {name: host_value(name, x) for name, x in numbers.items()}
-    if "betas[0]" in values:
-        values["betas"] = values.pop("betas[0]"), values.pop("betas[1]")
-    # Not `replace`, which would refuse Nesterov while a momentum array happens to hold zero.
-    rule = copy.copy(group.rule)
-    vars(rule).update(values)
-    return rule
 
 
 class NumpyEngine(Engine):
     def load(self, job: Job) -> list[Variant]:
         assert not isinstance(job.work, Plan)
         job.check_not_capturing()
-        self._rules = [_with_floats(group) for group in job.groups]
+        self._rules = [group.rule.with_floats(group.lr, host_value) for group in job.groups]
         self._grad_scale = np.float64(host_value("grad_scale", job.grad_scale))
         self._found_inf = host_value("found_inf", job.found_inf)
         self._max_norm = job.max_grad_norm

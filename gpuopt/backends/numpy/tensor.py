@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt import arrays
-from gpuopt.backends.numpy import rules
 from gpuopt.backends.protocol import Unplanned
-from gpuopt.rules import Kernel, Rule, Slot
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.encodings import Words
+from gpuopt.spec.rule import Rule, Slot, StateValues, Traversal
 
 Indices = NDArray[np.int64]
 
@@ -21,6 +20,19 @@ _PIECE = 1 << 16
 
 def _as_reals(flat: NDArray[Any]) -> NDArray[Any]:
     return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
+
+
+def _apply(
+    rule: Rule, w: NDArray[Any], g: NDArray[Any], state: StateValues, t: int, sparse: bool
+) -> Any:
+    """The new weight. `g` is already unscaled and clipped."""
+    if rule.maximize:
+        g = -g
+    if rule.decoupled_weight_decay:
+        w = w * (1 - rule.lr * rule.weight_decay)
+    elif rule.weight_decay:
+        g = g + rule.weight_decay * w
+    return w - (rule.change_of_rows if sparse else rule.change)(g, state, t)
 
 
 class FlatTensor:
@@ -41,7 +53,7 @@ class FlatTensor:
             self._grad = flat(tensor.grad)
         else:
             self._sum_repeats(_as_reals(arrays.to_numpy(tensor.grad)), arrays.to_numpy(tensor.keys))
-            if param.rule.kernel is Kernel.MOMENTUM:
+            if param.rule.formula.sparse is Traversal.EVERY_ROW:
                 self._densify()
 
     def _sum_repeats(self, values: NDArray[Any], keys: Indices) -> None:
@@ -74,7 +86,7 @@ class FlatTensor:
         for indices, g in self._pieces():
             state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}
             w, sparse = self._load_weight(indices), self._rows is not None
-            w = rules.apply(rule, w, g * grad_factor, state, step, sparse)
+            w = _apply(rule, w, g * grad_factor, state, step, sparse)
             drawn = encodings.draw(self._seed, step, indices, g)
             self._store_weight(indices, w, encodings.noise(drawn, 0))
             for k, slot in enumerate(self._slots):

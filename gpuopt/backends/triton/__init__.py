@@ -2,8 +2,7 @@
 
 from gpuopt import extension
 from gpuopt.arrays import CPU, Device, Library
-from gpuopt.backends.gpu import GpuBackend, Launcher, Stage
-from gpuopt.spec.table import Variant
+from gpuopt.backends.gpu import GpuBackend, Kernel, Launcher
 
 # Not `pip install triton`, which would overwrite the Triton of a ROCm build.
 _ADVICE = "pip install a CUDA or ROCm build of torch 2.11 or later, which brings its own Triton"
@@ -29,10 +28,10 @@ class TritonBackend(GpuBackend):
             return f"Triton could not start ({error}); it needs a GPU driver and a C compiler"
         return extension.missing
 
-    def build(self, stage: Stage, variant: Variant | None, device: Device) -> Launcher:
+    def build(self, kernel: Kernel, device: Device) -> Launcher:
         from gpuopt.backends.triton import launch
 
-        return launch.build(stage, variant, self.tuning)
+        return launch.build(kernel, self.tuning)
 
 
 BACKEND = TritonBackend()

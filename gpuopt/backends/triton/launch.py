@@ -1,4 +1,7 @@
-"""Binds a variant to its Triton kernel."""
+"""Binds each kernel to its Triton function and to the constants that it is compiled for.
+
+The constants are frozen dataclasses, since Triton keys its cache on their repr.
+"""
 
 import functools
 import hashlib
@@ -9,11 +12,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from gpuopt import rules
-from gpuopt.backends.gpu import Arguments, Launcher, Stage, Tuning
-from gpuopt.backends.triton import norm, prepare, update
-from gpuopt.dispatch.variants import example_rule
-from gpuopt.rules import Kernel
+from gpuopt import extension
+from gpuopt.backends import formulas
+from gpuopt.backends.gpu import Arguments, Kernel, Launcher, PartialNorms, Prepare, Tuning
+from gpuopt.backends.triton import norm, prepare, rules, update
 from gpuopt.spec import table
 from gpuopt.spec.table import Variant
 
@@ -35,22 +37,43 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Static:
-    """All that a kernel is compiled for. Triton keys its cache on the repr."""
-
+class Constants:
     sources: str
     threads: int
+
+
+@dataclass(frozen=True)
+class FormulaChain:
+    """A linked list, because kernels cannot index a tuple of functions."""
+
+    index: int
+    prepare: Any
+    has_next: bool
+    next: "FormulaChain | None"
+
+
+@dataclass(frozen=True)
+class PrepareConstants(Constants):
+    formulas: FormulaChain | None
+
+
+@dataclass(frozen=True)
+class GradientConstants(Constants):
+    grad: Any
+    real: Any
+    traversal: int
+
+
+@dataclass(frozen=True)
+class UpdateConstants(GradientConstants):
     ptx: bool  # Compiled for NVIDIA, as opposed to AMD or interpreted.
-    rule: int
+    update: Any
     slots: int
     signed_slots: int  # A bit per slot.
-    sparse: bool
     has_master: bool
     weight: Any
     master: Any
-    grad: Any
     state: Any
-    real: Any
     wide_tile: Tile
     misaligned_tile: Tile
     masked_tile: Tile
@@ -59,37 +82,37 @@ class Static:
 
 @functools.cache
 def _sources_digest() -> str:
-    """Triton's own cache key misses constants that a kernel reads from another module."""
-    files = [
-        *sorted(Path(__file__).parent.glob("*.py")),
-        Path(table.__file__),
-        Path(rules.__file__),
-    ]
+    """Triton's own key misses the functions and constants that reach a kernel from elsewhere."""
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(table.__file__)]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
 
 
-def specialise(variant: Variant, tuning: Tuning, ptx: bool) -> Static:
+def _arithmetic(dtype: str) -> Any:
+    return tl.float64 if dtype == "float64" else tl.float32
+
+
+def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateConstants:
     threads, eviction = 32 * tuning.warps, "evict_first" if tuning.streaming else ""
-    slots = example_rule(variant.kernel).slots
+    slots = variant.formula.slots
     weight, grad, state = (_STORED[name] for name in (variant.weight, variant.grad, variant.state))
     master = tl.float32 if variant.weight == "float16" else tl.uint16
     moved = [weight, grad, *[master] * variant.master, *[state] * len(slots)]
     vector = 128 // max(dtype.primitive_bitwidth for dtype in moved)
     wide = threads * min(8, 2 * vector)
-    return Static(
+    return UpdateConstants(
         sources=_sources_digest(),
         threads=threads,
+        grad=grad,
+        real=_arithmetic(variant.weight),
+        traversal=int(variant.traversal),
         ptx=ptx,
-        rule=int(variant.kernel),
+        update=rules.FORMULAS[variant.formula.name][1],
         slots=len(slots),
         signed_slots=sum(slot.signed << k for k, slot in enumerate(slots)),
-        sparse=variant.sparse,
         has_master=variant.master,
         weight=weight,
         master=master,
-        grad=grad,
         state=state,
-        real=tl.float64 if variant.weight == "float64" else tl.float32,
         wide_tile=Tile(wide, vector, False, eviction),
         misaligned_tile=Tile(wide, 1, False, ""),
         # Triton would give loads of the wide tile's size its layout too, and then convert.
@@ -98,27 +121,36 @@ def specialise(variant: Variant, tuning: Tuning, ptx: bool) -> Static:
     )
 
 
-def build(stage: Stage, variant: Variant | None, tuning: Tuning) -> Launcher:
-    if variant is None:  # These kernels are the same for all variants and cache hints.
-        variant = Variant(Kernel.SGD, "float32", "float32", "float32", False, False)
-        tuning = Tuning(tuning.warps)
-    kernel = {
-        "partial_norms": norm.partial_norms,
-        "total_norm": norm.total_norm,
-        "prepare": prepare.prepare,
-        "update": update.update_sparse if variant.sparse else update.update_dense,
-    }[stage]
+def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[Any, Constants]:
+    shared = _sources_digest(), 32 * tuning.warps
+    if isinstance(kernel, Variant):
+        function = update.update_sparse if kernel.sparse else update.update_dense
+        return function, _update_constants(kernel, tuning, ptx)
+    if isinstance(kernel, PartialNorms):
+        gradients = _STORED[kernel.grad], _arithmetic(kernel.grad), int(kernel.traversal)
+        return norm.partial_norms, GradientConstants(*shared, *gradients)
+    if isinstance(kernel, Prepare):
+        chain = None
+        for formula in kernel.formulas:
+            own_prepare = rules.FORMULAS[formula.name][0]
+            chain = FormulaChain(formulas.INDEX[formula], own_prepare, chain is not None, chain)
+        return prepare.prepare, PrepareConstants(*shared, chain)
+    return norm.total_norm, Constants(*shared)
+
+
+def build(kernel: Kernel, tuning: Tuning) -> Launcher:
     interpreted = triton.knobs.runtime.interpret
     target = None if interpreted else triton.runtime.driver.active.get_current_target()
-    static = specialise(variant, tuning, ptx=target is not None and target.backend == "cuda")
-    warps = max(1, static.threads // (target.warp_size if target else 32))
+    ptx = target is not None and target.backend == "cuda"
+    function, constants = _function_and_constants(kernel, tuning, ptx)
+    warps = max(1, constants.threads // (target.warp_size if target else 32))
 
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
-    if static.ptx and variant.state == "uint8":
-        options["maxnreg"] = 96  # Left to itself, ptxas spills to stay at 80.
+    if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
+        options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT
 
     def launch(blocks: int, arguments: Arguments, stream: int) -> None:
         # Triton takes torch's current stream by itself.
-        kernel[(blocks,)](*arguments, static, **options)
+        function[(blocks,)](*arguments, constants, **options)
 
     return launch

@@ -1,28 +1,41 @@
 """Reads kernels/table.h from Triton, where every address is an int64."""
 
+import ctypes
+import types
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from gpuopt.spec import table
+from gpuopt.spec.rule import Traversal
+from gpuopt.spec.table import GroupFlag, PreparedFlag, RowFlag
 
-ROW_BYTES = tl.constexpr(table.ROW_BYTES)
-PREPARED_BYTES = tl.constexpr(table.PREPARED_BYTES)
 
-# Byte offsets in Row.
-WEIGHT, GRAD, MASTER, SLOTS, SCALES = map(tl.constexpr, (0, 8, 16, 24, 48))
-COUNT, SIZE, KEYS, ENTRIES, WIDTH, NORM_WEIGHT = map(tl.constexpr, (64, 72, 80, 88, 96, 104))
-SEED, GROUP, ROW_FLAGS, COUNT_DTYPE = map(tl.constexpr, (112, 116, 120, 124))
-WRITTEN_ALIGNED, GRAD_ALIGNED, SPARSE = map(tl.constexpr, (1, 2, 4))
+def _offsets(layout: Any) -> Any:
+    """The byte offset of each field by name, and the size as `bytes`."""
+    offsets = types.ModuleType(layout.__name__)  # The one kind of namespace that kernels may read.
+    for name, _ in layout._fields_:
+        setattr(offsets, name, tl.constexpr(getattr(layout, name).offset))
+    vars(offsets)["bytes"] = tl.constexpr(ctypes.sizeof(layout))
+    return offsets
 
-# In Settings and Group.
-GRAD_SCALE, FOUND_INF, NORM, SKIPPED, GROUPS = map(tl.constexpr, (8, 32, 56, 80, 104))
-LR, WEIGHT_DECAY, EPS, FIRST, SECOND = map(tl.constexpr, (0, 24, 48, 72, 96))
-RULE, GROUP_FLAGS, GROUP_BYTES = map(tl.constexpr, (120, 128, 136))
 
-# In Prepared.
-KEY, FLAGS, WIDE = map(tl.constexpr, (40, 44, 48))
-SKIP, L2, NESTEROV, IN_PLACE_MAXIMUM = map(tl.constexpr, (1, 2, 4, 8))
+def _flags(*flags: int) -> list[Any]:
+    return [tl.constexpr(int(flag)) for flag in flags]
 
+
+ROW, SCALAR, GROUP = _offsets(table.Row), _offsets(table.Scalar), _offsets(table.Group)
+SETTINGS, PREPARED = _offsets(table.Settings), _offsets(table.Prepared)
+MAX_NUMBERS, SHARED_COEFFICIENTS, OWN_COEFFICIENTS = map(
+    tl.constexpr, (table.MAX_NUMBERS, table.SHARED_COEFFICIENTS, table.OWN_COEFFICIENTS)
+)
+
+WRITTEN_ALIGNED, GRAD_ALIGNED = _flags(RowFlag.WRITTEN_ALIGNED, RowFlag.GRAD_ALIGNED)
+SPARSE, IN_FLOAT64 = _flags(RowFlag.SPARSE, RowFlag.FLOAT64)
+MAXIMIZE, DECOUPLED_DECAY = _flags(GroupFlag.MAXIMIZE, GroupFlag.DECOUPLED_DECAY)
+SKIP, L2, ALTERNATIVE = _flags(PreparedFlag.SKIP, PreparedFlag.L2, PreparedFlag.ALTERNATIVE)
+DENSE, EVERY_ROW = _flags(Traversal.DENSE, Traversal.EVERY_ROW)
 FLOAT64, INT32, INT64 = (tl.constexpr(table.dtype_code(d)) for d in ("float64", "int32", "int64"))
 
 
@@ -65,14 +78,16 @@ def write_number(address: tl.tensor, dtype: tl.tensor, x: tl.tensor, mask: tl.te
 @triton.jit
 def read_scalar(scalar: tl.tensor) -> tl.tensor:
     return read_number(
-        read(scalar + 8, tl.int64), read(scalar + 16, tl.int64), read(scalar, tl.float64)
+        read(scalar + SCALAR.address, tl.int64),
+        read(scalar + SCALAR.dtype, tl.int64),
+        read(scalar + SCALAR.constant, tl.float64),
     )
 
 
 @triton.jit
 def write_scalar(scalar: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    address = read(scalar + 8, tl.int64)
-    write_number(address, read(scalar + 16, tl.int64), x, mask & (address != 0))
+    address = read(scalar + SCALAR.address, tl.int64)
+    write_number(address, read(scalar + SCALAR.dtype, tl.int64), x, mask & (address != 0))
 
 
 @triton.jit

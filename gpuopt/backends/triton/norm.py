@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory, rules, sparse
-from gpuopt.backends.triton.memory import pointers, read, start_of
+from gpuopt.backends.triton import formats, memory, sparse
+from gpuopt.backends.triton.memory import ROW, SETTINGS, pointers, read, start_of
 
 
 @triton.jit
@@ -19,9 +19,9 @@ def _add_dense(
 ) -> tl.tensor:
     """An element adds to the same sum whatever its alignment, which therefore cannot show."""
     N: tl.constexpr = sums.shape[0]
-    grad, weight = read(row + memory.GRAD, tl.int64), read(row + memory.NORM_WEIGHT, tl.float64)
+    grad, weight = read(row + ROW.grad, tl.int64), read(row + ROW.norm_weight, tl.float64)
     while (first + N <= end) & (grad % 16 == 0):
-        x = tl.load(pointers(grad, first, V.grad, N, V.wide_tile.vector))
+        x = tl.load(pointers(grad, first, V.grad, N, 128 // V.grad.primitive_bitwidth))
         sums = _add_squares(sums, formats.decode(x), weight)
         first += N
     while first < end:
@@ -36,9 +36,9 @@ def _add_dense(
 def _add_sparse(
     sums: tl.tensor, row: tl.tensor, chunk: tl.tensor, last: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    weight = read(row + memory.NORM_WEIGHT, tl.float64)
+    weight = read(row + ROW.norm_weight, tl.float64)
     while chunk < last:
-        _, begin, end, width = sparse.find_run(row, chunk, V.rule == rules.MOMENTUM)
+        _, begin, end, width = sparse.find_run(row, chunk, V.traversal == memory.EVERY_ROW)
         column = tl.where(begin < end, 0, width)
         while column < width:
             sums = _add_squares(sums, sparse.sum_of_run(row, begin, end, width, column, V), weight)
@@ -59,15 +59,15 @@ def partial_norms(
     starts = starts.to(tl.int64)
     part, chunks = tl.program_id(0).to(tl.int64), start_of(starts, row_count).to(tl.int64)
     first, last = chunks * part // tl.num_programs(0), chunks * (part + 1) // tl.num_programs(0)
-    sums = tl.full((V.threads if V.sparse else 16 * V.threads,), 0, tl.float64)
+    sums = tl.full((V.threads if V.traversal != memory.DENSE else 16 * V.threads,), 0, tl.float64)
     r = memory.row_of_chunk(starts, row_count, first).to(tl.int64)
     while start_of(starts, r) < last:
-        row, start = rows + r * memory.ROW_BYTES, start_of(starts, r)
+        row, start = rows + r * ROW.bytes, start_of(starts, r)
         begin, end = tl.maximum(first - start, 0), tl.minimum(last, start_of(starts, r + 1)) - start
-        if V.sparse:
+        if V.traversal != memory.DENSE:
             sums = _add_sparse(sums, row, begin, end, V)
         else:
-            size = read(row + memory.SIZE, tl.int64)
+            size = read(row + ROW.size, tl.int64)
             sums = _add_dense(sums, row, begin * chunk_size, tl.minimum(end * chunk_size, size), V)
         r += 1
     tl.store((partials + 8 * part).to(tl.pointer_type(tl.float64)), tl.sum(sums, axis=0))
@@ -90,5 +90,5 @@ def total_norm(
             pointers(partials, first, tl.float64, N, 1), first + tl.arange(0, N) < count, 0
         )
         first += N
-    norm = tl.sqrt(tl.sum(sums, axis=0)) / memory.read_scalar(settings + memory.GRAD_SCALE)
-    memory.write_scalar(settings + memory.NORM, norm, count >= 0)
+    norm = tl.sqrt(tl.sum(sums, axis=0)) / memory.read_scalar(settings + SETTINGS.grad_scale)
+    memory.write_scalar(settings + SETTINGS.norm, norm, count >= 0)

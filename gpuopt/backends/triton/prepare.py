@@ -1,36 +1,33 @@
-"""The work done once per tensor, in float64, as in kernels/prepare.h."""
+"""The work done once per tensor, in float64, as in kernels/prepare.h. A thread takes a tensor."""
 
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory, rules
-from gpuopt.backends.triton.memory import read, read_scalar, write
-from gpuopt.spec.table import GroupFlag
-
-MAXIMIZE = tl.constexpr(int(GroupFlag.MAXIMIZE))
-DECOUPLED = tl.constexpr(int(GroupFlag.DECOUPLED_WEIGHT_DECAY))
-EPS_INSIDE = tl.constexpr(int(GroupFlag.EPS_INSIDE_SQRT))
-NESTEROV = tl.constexpr(int(GroupFlag.NESTEROV))
-LR_INSIDE = tl.constexpr(int(GroupFlag.LR_IN_MOMENTUM))
-IN_PLACE = tl.constexpr(int(GroupFlag.IN_PLACE_MAXIMUM))
+from gpuopt.backends.triton import formats, memory
+from gpuopt.backends.triton.formula import Step
+from gpuopt.backends.triton.memory import GROUP, PREPARED, ROW, SETTINGS, read, read_scalar, write
 
 
 @triton.jit
-def _integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    result = tl.full(base.shape, 1, tl.float64)
-    largest = tl.max(exponent, axis=0)
-    while largest > 0:
-        result = tl.where((exponent & 1) != 0, result * base, result)
-        base *= base
-        exponent >>= 1
-        largest >>= 1
-    return result
+def _write_coefficients(
+    out: tl.tensor, FIRST: tl.constexpr, values: tl.tuple, in_float64: tl.tensor, mask: tl.tensor
+) -> None:
+    for k in tl.static_range(len(values)):
+        write(out + 4 * (FIRST + k), tl.float32, values[k], mask & (in_float64 == 0))
+        write(out + 8 * (FIRST + k), tl.float64, values[k], mask & (in_float64 != 0))
 
 
 @triton.jit
-def _write_coefficient(out: tl.tensor, K: tl.constexpr, x: tl.tensor, live: tl.tensor) -> None:
-    write(out + 4 * K, tl.float32, x, live)
-    write(out + memory.WIDE + 8 * K, tl.float64, x, live)
+def _factor_and_skip(settings: tl.tensor) -> tl.tuple:
+    """What unscales and clips the gradients, and the flag for a skipped step."""
+    max_norm = read(settings + SETTINGS.max_norm, tl.float64)
+    norm = read_scalar(settings + SETTINGS.norm)
+    clips, clip = max_norm > 0, max_norm / (norm + 1e-6)
+    factor = tl.where(clips & (clip < 1), clip, 1.0) / read_scalar(settings + SETTINGS.grad_scale)
+    is_finite = norm - norm == 0
+    skip = (read_scalar(settings + SETTINGS.found_inf) != 0) | (clips & ~is_finite)
+    # As an integer, because the interpreter cannot broadcast a scalar comparison.
+    return factor, tl.where(skip, memory.SKIP, 0)
 
 
 @triton.jit(do_not_specialize=range(5))
@@ -40,75 +37,60 @@ def prepare(
     prepared: tl.int64,
     row_count: tl.int64,
     unused: tl.int64,
-    V: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
-    r = tl.program_id(0).to(tl.int64) * V.threads + tl.arange(0, V.threads)
+    r = tl.program_id(0).to(tl.int64) * P.threads + tl.arange(0, P.threads)
     live = r < row_count
     settings = settings.to(tl.int64)
-    max_norm, norm = read(settings, tl.float64), read_scalar(settings + memory.NORM)
-    clips, clip = max_norm > 0, max_norm / (norm + 1e-6)
-    factor = tl.where(clips & (clip < 1), clip, 1.0) / read_scalar(settings + memory.GRAD_SCALE)
-    skip = (read_scalar(settings + memory.FOUND_INF) != 0) | (clips & (norm - norm != 0))
-    # As integers, because the interpreter cannot broadcast a scalar comparison.
-    skip = tl.where(skip, memory.SKIP, 0)
-    skipped = read_scalar(settings + memory.SKIPPED) + 1
+    factor, skip = _factor_and_skip(settings)
+    skipped = read_scalar(settings + SETTINGS.skipped) + 1
 
-    row = rows + tl.minimum(r, row_count - 1) * memory.ROW_BYTES
-    count, count_dtype = (
-        read(row + memory.COUNT, tl.int64),
-        read(row + memory.COUNT_DTYPE, tl.int32),
-    )
-    step = memory.read_number(count, count_dtype, tl.zeros(r.shape, tl.float64)) + 1
+    row = rows + tl.minimum(r, row_count - 1) * ROW.bytes
+    count_at, count_dtype = read(row + ROW.count, tl.int64), read(row + ROW.count_dtype, tl.int32)
+    count = memory.read_number(count_at, count_dtype, tl.zeros(r.shape, tl.float64)) + 1
     tl.debug_barrier()  # The compiler may have several threads read one count.
-    memory.write_number(count, count_dtype, step, tl.where(live, skip, 1) == 0)
-    memory.write_scalar(settings + memory.SKIPPED, skipped, (skip != 0) & (tl.program_id(0) == 0))
+    memory.write_number(count_at, count_dtype, count, tl.where(live, skip, 1) == 0)
+    memory.write_scalar(settings + SETTINGS.skipped, skipped, (skip != 0) & (tl.program_id(0) == 0))
 
-    group = (
-        settings
-        + memory.GROUPS
-        + read(row + memory.GROUP, tl.int32).to(tl.int64) * memory.GROUP_BYTES
+    group = settings + SETTINGS.bytes + read(row + ROW.group, tl.int32).to(tl.int64) * GROUP.bytes
+    lr, decay = read_scalar(group + GROUP.lr), read_scalar(group + GROUP.weight_decay)
+    numbers: tl.tuple = ()
+    for k in tl.static_range(memory.MAX_NUMBERS):
+        numbers += (read_scalar(group + GROUP.numbers + k * memory.SCALAR.bytes),)
+    options, row_flags = read(group + GROUP.flags, tl.int32), read(row + ROW.flags, tl.int32)
+    decoupled = (options & memory.DECOUPLED_DECAY) != 0
+    l2, shrink = tl.where(decoupled, 0.0, decay), tl.where(decoupled, 1 - lr * decay, 1.0)
+    grad_factor = tl.where((options & memory.MAXIMIZE) != 0, factor * -1, factor)
+    step = Step(count, lr, row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64)
+
+    out = prepared + r * PREPARED.bytes
+    _write_coefficients(out, 0, (grad_factor, l2, shrink), step.in_float64, live)
+    key = formats.mix(
+        read(row + ROW.seed, tl.uint32) + formats.mix(count.to(tl.int64).to(tl.uint32))
     )
-    rule, options = read(group + memory.RULE, tl.int32), read(group + memory.GROUP_FLAGS, tl.int32)
-    lr, decay = read_scalar(group + memory.LR), read_scalar(group + memory.WEIGHT_DECAY)
-    first, second = read_scalar(group + memory.FIRST), read_scalar(group + memory.SECOND)
-    eps = read_scalar(group + memory.EPS)
-    decoupled, lr_inside = (options & DECOUPLED) != 0, (options & LR_INSIDE) != 0
-    eps_inside = ((options & EPS_INSIDE) != 0) | (rule == rules.ADADELTA)
-    is_momentum, is_adam = rule == rules.MOMENTUM, (rule == rules.ADAM) | (rule == rules.AMSGRAD)
+    write(out + PREPARED.key, tl.uint32, key, live)
+    formula, flags = read(group + GROUP.formula, tl.int32), tl.where(l2 != 0, memory.L2, 0) | skip
+    FORMULAS: tl.constexpr = P.formulas
+    _prepare_formulas(FORMULAS, step, numbers, formula, flags, out, live)
 
-    correction = 1 - _integer_power(second, step.to(tl.int64))
-    root = tl.sqrt(correction)
-    rate = tl.where(is_adam, lr * root / (1 - _integer_power(first, step.to(tl.int64))), lr)
-    rate = tl.where(rule == rules.ADAGRAD, lr / (1 + (step - 1) * second), rate)
-    rate = tl.where(is_momentum & lr_inside, 1.0, rate)
-    push = tl.where(step == 1, 1.0, 1 - second) * tl.where(lr_inside, lr, 1.0)
-    # SparseAdam adds epsilon to the uncorrected root.
-    corrects_eps = is_adam & ((read(row + memory.ROW_FLAGS, tl.int32) & memory.SPARSE) == 0)
-    eps = tl.where(corrects_eps, eps * tl.where(eps_inside, correction, root), eps)
-    l2 = tl.where(decoupled, 0.0, decay)
 
-    out = prepared + r * memory.PREPARED_BYTES
-    _write_coefficient(out, 0, tl.where((options & MAXIMIZE) != 0, factor * -1, factor), live)
-    _write_coefficient(out, 1, l2, live)
-    _write_coefficient(out, 2, tl.where(decoupled, 1 - lr * decay, 1.0), live)
-    _write_coefficient(out, 3, rate, live)
-    _write_coefficient(out, 4, first, live)
-    _write_coefficient(out, 5, tl.where(is_momentum, push, 1 - first), live)
-    _write_coefficient(out, 6, second, live)
-    _write_coefficient(out, 7, 1 - second, live)
-    _write_coefficient(out, 8, tl.where(eps_inside, eps, 0.0), live)
-    eps = tl.where(eps_inside, 0.0, eps)
-    write(out + memory.WIDE + 8 * 9, tl.float64, eps, live)
-    # A GPU's reciprocal takes a denormal divisor for zero.
-    write(out + 4 * 9, tl.float32, tl.where((eps > 0) & (eps < 2.0**-126), 2.0**-126, eps), live)
-    seed = read(row + memory.SEED, tl.uint32)
-    write(
-        out + memory.KEY,
-        tl.uint32,
-        formats.mix(seed + formats.mix(step.to(tl.int64).to(tl.uint32))),
-        live,
-    )
-    flags = tl.where(l2 != 0, memory.L2, 0) | skip
-    flags |= tl.where((options & NESTEROV) != 0, memory.NESTEROV, 0)
-    flags |= tl.where((options & IN_PLACE) != 0, memory.IN_PLACE_MAXIMUM, 0)
-    write(out + memory.FLAGS, tl.int32, flags, live)
+@triton.jit
+def _prepare_formulas(
+    F: tl.constexpr,
+    step: Step,
+    numbers: tl.tuple,
+    formula: tl.tensor,
+    flags: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+) -> None:
+    """Every thread computes each formula of the chain `F`, and keeps its own tensor's."""
+    PREPARE: tl.constexpr = F.prepare
+    rate, own_flags, own = PREPARE(step, numbers)
+    mine = live & (formula == F.index)
+    _write_coefficients(out, memory.SHARED_COEFFICIENTS - 1, (rate,), step.in_float64, mine)
+    _write_coefficients(out, memory.SHARED_COEFFICIENTS, own, step.in_float64, mine)
+    write(out + PREPARED.flags, tl.int32, flags | own_flags, mine)
+    if F.has_next:
+        NEXT: tl.constexpr = F.next
+        _prepare_formulas(NEXT, step, numbers, formula, flags, out, live)

@@ -1,150 +1,177 @@
-"""The update rules on a tile. Each returns the direction and the state, as in kernels/rules.h."""
+"""The formulas of kernels/rules.h in Triton. Each is two functions, and `FORMULAS` lists them all.
 
-from typing import NamedTuple
+`prepare(step, numbers)` returns the rate, flags and the formula's own coefficients.
+`update(g, state, own, alternative, V)` returns what the rate multiplies, and the new state.
+"""
 
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import memory
-from gpuopt.rules import Kernel
-
-MOMENTUM = tl.constexpr(int(Kernel.MOMENTUM))
-ADAGRAD = tl.constexpr(int(Kernel.ADAGRAD))
-ADADELTA = tl.constexpr(int(Kernel.ADADELTA))
-RMSPROP = tl.constexpr(int(Kernel.RMSPROP))
-RMSPROP_MOMENTUM = tl.constexpr(int(Kernel.RMSPROP_MOMENTUM))
-RMSPROP_CENTERED = tl.constexpr(int(Kernel.RMSPROP_CENTERED))
-RMSPROP_CENTERED_MOMENTUM = tl.constexpr(int(Kernel.RMSPROP_CENTERED_MOMENTUM))
-ADAM = tl.constexpr(int(Kernel.ADAM))
-AMSGRAD = tl.constexpr(int(Kernel.AMSGRAD))
-
-
-class Coefficients(NamedTuple):
-    """`Prepared` in kernels/table.h."""
-
-    grad_factor: tl.tensor
-    l2: tl.tensor
-    shrink: tl.tensor
-    rate: tl.tensor
-    keep1: tl.tensor
-    gain1: tl.tensor
-    keep2: tl.tensor
-    gain2: tl.tensor
-    eps_inside: tl.tensor
-    eps_outside: tl.tensor
-    key: tl.tensor
-    flags: tl.tensor
+from gpuopt import rules
+from gpuopt.backends.triton.formula import (
+    Step,
+    add_square,
+    add_to_average,
+    alternative_if,
+    bias_correction,
+    divide,
+    guarded_root,
+    maximum,
+    over_root,
+    sqrt,
+)
 
 
 @triton.jit
-def _sqrt(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if x.dtype == tl.float64:
-        return tl.sqrt(x)
-    elif V.ptx:  # tl.sqrt would flush denormals.
-        return tl.inline_asm_elementwise(
-            "sqrt.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
-        )
-    else:
-        return tl.sqrt_rn(x)
+def prepare_sgd(step: Step, numbers: tl.tuple) -> tl.tuple:
+    return step.lr, 0, ()
 
 
 @triton.jit
-def _divide(x: tl.tensor, root: tl.tensor, V: tl.constexpr) -> tl.tensor:
-    if V.ptx and x.dtype == tl.float32:  # Neither a root nor its inverse is denormal.
-        return x * tl.inline_asm_elementwise(
-            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [root], tl.float32, True, 1
-        )
-    else:
-        return x / root
+def sgd(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    return g, state
 
 
 @triton.jit
-def _average_square(average: tl.tensor, x: tl.tensor, c: Coefficients) -> tl.tensor:
-    return tl.fma(c.gain2 * x, x, c.keep2 * average)
+def prepare_momentum(step: Step, numbers: tl.tuple) -> tl.tuple:
+    mu, dampening, nesterov, lr_inside = numbers[:4]
+    push = tl.where(step.count == 1, 1.0, 1 - dampening) * tl.where(lr_inside != 0, step.lr, 1.0)
+    return tl.where(lr_inside != 0, 1.0, step.lr), alternative_if(nesterov != 0), (mu, push)
 
 
 @triton.jit
-def _over_root(x: tl.tensor, square: tl.tensor, c: Coefficients, V: tl.constexpr) -> tl.tensor:
-    return _divide(x, _sqrt(square + c.eps_inside, V) + c.eps_outside, V)
+def momentum(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, nesterov: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    mu, push = own[:2]
+    v = add_to_average(state[0], g, mu, push)
+    return tl.where(nesterov, add_to_average(v, g, mu, push), v), (v,)
 
 
 @triton.jit
-def momentum(g: tl.tensor, v: tl.tensor, c: Coefficients) -> tuple[tl.tensor, ...]:
-    push = c.gain1 * g
-    v = tl.fma(c.keep1, v, push)
-    return tl.where((c.flags & memory.NESTEROV) != 0, tl.fma(c.keep1, v, push), v), v
+def prepare_adagrad(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, lr_decay, eps_inside = numbers[:3]
+    return step.lr / (1 + (step.count - 1) * lr_decay), 0, guarded_root(step, eps, eps_inside)
 
 
 @triton.jit
-def adagrad(g: tl.tensor, s: tl.tensor, c: Coefficients, V: tl.constexpr) -> tuple[tl.tensor, ...]:
-    s = tl.fma(g, g, s)
-    return _over_root(g, s, c, V), s
+def adagrad(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    eps_inside, eps_outside = own[:2]
+    s = tl.fma(g, g, state[0])
+    return over_root(g, s, eps_inside, eps_outside, V), (s,)
+
+
+@triton.jit
+def prepare_adadelta(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, rho = numbers[:2]
+    return step.lr, 0, (rho, 1 - rho, eps)
 
 
 @triton.jit
 def adadelta(
-    g: tl.tensor, s: tl.tensor, u: tl.tensor, c: Coefficients, V: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    s = _average_square(s, g, c)
-    d = _divide(_sqrt(u + c.eps_inside, V), _sqrt(s + c.eps_inside, V), V) * g
-    return d, s, _average_square(u, d, c)
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    rho, gain, eps = own[:3]
+    s, u = add_square(state[0], g, rho, gain), state[1]
+    d = divide(sqrt(u + eps, V), sqrt(s + eps, V), V) * g
+    return d, (s, add_square(u, d, rho, gain))
+
+
+@triton.jit
+def prepare_rmsprop(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, mu, alpha, eps_inside = numbers[:4]
+    inside, outside = guarded_root(step, eps, eps_inside)
+    return step.lr, 0, (alpha, 1 - alpha, inside, outside, mu)
 
 
 @triton.jit
 def rmsprop(
-    g: tl.tensor, s: tl.tensor, v: tl.tensor, mean: tl.tensor, c: Coefficients, V: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    s = _average_square(s, g, c)
-    if V.rule >= RMSPROP_CENTERED:
-        mean = tl.fma(c.gain2, g - mean, mean)
-        variance = tl.fma(-mean, mean, s)  # Rounding can leave it below zero.
-        d = _over_root(g, tl.where(variance < 0, 0.0, variance), c, V)
-    else:
-        d = _over_root(g, s, c, V)
-    if V.rule == RMSPROP_MOMENTUM or V.rule == RMSPROP_CENTERED_MOMENTUM:
-        v = tl.fma(c.keep1, v, d)
-        d = v
-    return d, s, v, mean
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    alpha, gain, eps_inside, eps_outside = own[:4]
+    s = add_square(state[0], g, alpha, gain)
+    return over_root(g, s, eps_inside, eps_outside, V), (s,)
+
+
+@triton.jit
+def centered(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    alpha, gain, eps_inside, eps_outside = own[:4]
+    s = add_square(state[0], g, alpha, gain)
+    mean = tl.fma(gain, g - state[1], state[1])
+    variance = tl.fma(-mean, mean, s)  # Rounding can leave it below zero.
+    return over_root(g, tl.where(variance < 0, 0.0, variance), eps_inside, eps_outside, V), (
+        s,
+        mean,
+    )
+
+
+@triton.jit
+def rmsprop_momentum(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    d, moments = rmsprop(g, state, own, _, V)
+    mu = own[4]
+    v = tl.fma(mu, state[1], d)
+    return v, (moments[0], v)
+
+
+@triton.jit
+def centered_momentum(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    d, moments = centered(g, state, own, _, V)
+    mu = own[4]
+    v = tl.fma(mu, state[2], d)
+    return v, (moments[0], moments[1], v)
+
+
+@triton.jit
+def prepare_adam(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, b1, b2, eps_inside, in_place = numbers
+    correction = bias_correction(step, b2)
+    root = tl.sqrt(correction)
+    # SparseAdam adds epsilon to the uncorrected root.
+    eps = tl.where(step.sparse != 0, eps, eps * tl.where(eps_inside != 0, correction, root))
+    inside, outside = guarded_root(step, eps, eps_inside)
+    rate = step.lr * root / bias_correction(step, b1)
+    return rate, alternative_if(in_place != 0), (b1, 1 - b1, b2, 1 - b2, inside, outside)
 
 
 @triton.jit
 def adam(
-    g: tl.tensor, m: tl.tensor, v: tl.tensor, peak: tl.tensor, c: Coefficients, V: tl.constexpr
-) -> tuple[tl.tensor, ...]:
-    m = tl.fma(c.keep1, m, c.gain1 * g)
-    fresh = _average_square(v, g, c)
-    # Not tl.maximum, which drops NaN.
-    if V.rule == AMSGRAD:
-        peak = tl.where(peak > fresh, peak, fresh)
-        return _over_root(m, peak, c, V), m, fresh, peak
-    else:
-        v = tl.where(((c.flags & memory.IN_PLACE_MAXIMUM) != 0) & (v > fresh), v, fresh)
-        return _over_root(m, v, c, V), m, v, peak
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, in_place: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    b1, gain1, b2, gain2, eps_inside, eps_outside = own[:6]
+    m, fresh = add_to_average(state[0], g, b1, gain1), add_square(state[1], g, b2, gain2)
+    v = tl.where(in_place & (state[1] > fresh), state[1], fresh)
+    return over_root(m, v, eps_inside, eps_outside, V), (m, v)
 
 
 @triton.jit
-def apply_rule(
-    w: tl.tensor,
-    g: tl.tensor,
-    s0: tl.tensor,
-    s1: tl.tensor,
-    s2: tl.tensor,
-    c: Coefficients,
-    V: tl.constexpr,
-) -> tuple[tl.tensor, ...]:
-    """The new weight and slots."""
-    g = g * c.grad_factor
-    d = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
-    if V.rule == MOMENTUM:
-        d, s0 = momentum(d, s0, c)
-    elif V.rule == ADAGRAD:
-        d, s0 = adagrad(d, s0, c, V)
-    elif V.rule == ADADELTA:
-        d, s0, s1 = adadelta(d, s0, s1, c, V)
-    elif V.rule >= ADAM:
-        d, s0, s1, s2 = adam(d, s0, s1, s2, c, V)
-    elif V.rule >= RMSPROP_CENTERED:
-        d, s0, s2, s1 = rmsprop(d, s0, s2, s1, c, V)
-    elif V.rule >= RMSPROP:
-        d, s0, s1, s2 = rmsprop(d, s0, s1, s2, c, V)
-    return tl.fma(-c.rate, d, w * c.shrink), s0, s1, s2
+def amsgrad(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    b1, gain1, b2, gain2, eps_inside, eps_outside = own[:6]
+    m, v = add_to_average(state[0], g, b1, gain1), add_square(state[1], g, b2, gain2)
+    peak = maximum(state[2], v)
+    return over_root(m, peak, eps_inside, eps_outside, V), (m, v, peak)
+
+
+FORMULAS = {
+    "Sgd": (prepare_sgd, sgd),
+    "Momentum": (prepare_momentum, momentum),
+    "Adagrad": (prepare_adagrad, adagrad),
+    "Adadelta": (prepare_adadelta, adadelta),
+    "Rmsprop": (prepare_rmsprop, rmsprop),
+    "RmspropMomentum": (prepare_rmsprop, rmsprop_momentum),
+    "RmspropCentered": (prepare_rmsprop, centered),
+    "RmspropCenteredMomentum": (prepare_rmsprop, centered_momentum),
+    "Adam": (prepare_adam, adam),
+    "Amsgrad": (prepare_adam, amsgrad),
+}
+if missing := rules.FORMULAS.keys() - FORMULAS.keys():
+    raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.backends.triton import formats, memory
-from gpuopt.backends.triton.memory import read
+from gpuopt.backends.triton.memory import ROW, read
 
 
 @triton.jit
@@ -16,8 +16,8 @@ def _table_row(keys: tl.tensor, k: tl.tensor, entries: tl.tensor) -> tl.tensor:
 @triton.jit
 def find_run(row: tl.tensor, chunk: tl.tensor, EVERY_ROW: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The keys [begin, end) of a table row, and its width: zero if the chunk has nothing to do."""
-    keys, entries = read(row + memory.KEYS, tl.int64), read(row + memory.ENTRIES, tl.int64)
-    width = read(row + memory.WIDTH, tl.int64)
+    keys, entries = read(row + ROW.keys, tl.int64), read(row + ROW.entries, tl.int64)
+    width = read(row + ROW.width, tl.int64)
     if EVERY_ROW:
         target, begin, end = chunk, chunk * 0, entries
         while begin < end:
@@ -26,7 +26,7 @@ def find_run(row: tl.tensor, chunk: tl.tensor, EVERY_ROW: tl.constexpr) -> tuple
             begin, end = tl.where(before, middle + 1, begin), tl.where(before, end, middle)
     else:
         target, begin, end = _table_row(keys, chunk, entries), chunk, chunk
-        in_table = (target >= 0) & (target * width < read(row + memory.SIZE, tl.int64))
+        in_table = (target >= 0) & (target * width < read(row + ROW.size, tl.int64))
         width = tl.where(in_table & (_table_row(keys, chunk - 1, entries) != target), width, 0)
     while (width > 0) & (_table_row(keys, end, entries) == target):
         end += 1
@@ -43,7 +43,7 @@ def sum_of_run(
     V: tl.constexpr,
 ) -> tl.tensor:
     """One tile of the sum of a run's gradient rows, in key order."""
-    keys, values = read(row + memory.KEYS, tl.int64), read(row + memory.GRAD, tl.int64)
+    keys, values = read(row + ROW.keys, tl.int64), read(row + ROW.grad, tl.int64)
     live = tl.arange(0, V.threads) < width - column
     total = tl.full((V.threads,), 0, V.real)
     k = begin

@@ -1,55 +1,46 @@
-"""The single pass: decode, apply the rule, encode. `V` is a `Static` from this package."""
+"""The single pass: decode, apply the rule, encode. `V` is an `UpdateConstants` from launch.py."""
 
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory, rules, sparse
-from gpuopt.backends.triton.memory import pointers, read
-from gpuopt.backends.triton.rules import Coefficients
+from gpuopt.backends.triton import formats, memory, sparse
+from gpuopt.backends.triton.formula import Coefficients, apply
+from gpuopt.backends.triton.memory import PREPARED, ROW, pointers, read
 
 
 class Addresses(NamedTuple):
     weight: tl.tensor
     master: tl.tensor
-    slot0: tl.tensor
-    slot1: tl.tensor
-    slot2: tl.tensor
-    scales0: tl.tensor
-    scales1: tl.tensor
+    slots: tl.tuple
+    scales: tl.tuple
+
+
+@triton.jit
+def _read_each(address: tl.tensor, DTYPE: tl.constexpr, N: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for k in tl.static_range(N):
+        values += (read(address + k * (DTYPE.primitive_bitwidth // 8), DTYPE),)
+    return values
 
 
 @triton.jit
 def _read_addresses(row: tl.tensor) -> Addresses:
     return Addresses(
-        read(row + memory.WEIGHT, tl.int64),
-        read(row + memory.MASTER, tl.int64),
-        read(row + memory.SLOTS, tl.int64),
-        read(row + memory.SLOTS + 8, tl.int64),
-        read(row + memory.SLOTS + 16, tl.int64),
-        read(row + memory.SCALES, tl.int64),
-        read(row + memory.SCALES + 8, tl.int64),
+        read(row + ROW.weight, tl.int64),
+        read(row + ROW.master, tl.int64),
+        _read_each(row + ROW.slots, tl.int64, 3),
+        _read_each(row + ROW.scales, tl.int64, 2),
     )
 
 
 @triton.jit
 def _read_coefficients(prepared: tl.tensor, REAL: tl.constexpr) -> Coefficients:
-    c = (prepared + (memory.WIDE if REAL == tl.float64 else 0)).to(tl.pointer_type(REAL))  # noqa: SIM300
-    return Coefficients(
-        tl.load(c),
-        tl.load(c + 1),
-        tl.load(c + 2),
-        tl.load(c + 3),
-        tl.load(c + 4),
-        tl.load(c + 5),
-        tl.load(c + 6),
-        tl.load(c + 7),
-        tl.load(c + 8),
-        tl.load(c + 9),
-        read(prepared + memory.KEY, tl.uint32),
-        read(prepared + memory.FLAGS, tl.int32),
-    )
+    c = _read_each(prepared, REAL, memory.SHARED_COEFFICIENTS + memory.OWN_COEFFICIENTS)
+    grad_factor, l2, shrink, rate = c[:4]
+    key, flags = read(prepared + PREPARED.key, tl.uint32), read(prepared + PREPARED.flags, tl.int32)
+    return Coefficients(grad_factor, l2, shrink, rate, c[4:], key, flags)
 
 
 @triton.jit
@@ -106,46 +97,40 @@ def _store_scales(
 
 
 @triton.jit
-def _load_slot(
-    K: tl.constexpr,
-    slot: tl.tensor,
-    scales: tl.tensor,
-    first: tl.tensor,
-    count: tl.tensor,
-    V: tl.constexpr,
-    T: tl.constexpr,
-) -> tl.tensor:
-    if V.slots <= K:
-        return tl.full((T.size,), 0, V.real)
-    elif V.state == tl.uint8:
-        codes = _load(slot, first, count, tl.uint8, T)
-        return formats.decode_8bit(
-            codes, _load(scales, first >> 5, count, tl.uint8, T, 32), V.signed_slots >> K & 1
-        )
-    else:
-        return formats.decode(_load(slot, first, count, V.state, T))
+def _load_state(
+    at: Addresses, first: tl.tensor, count: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    state: tl.tuple = ()
+    SLOTS: tl.constexpr = V.slots
+    for k in tl.static_range(SLOTS):
+        stored = _load(at.slots[k], first, count, V.state, T)
+        if V.state == tl.uint8:
+            scales = _load(at.scales[k], first >> 5, count, tl.uint8, T, 32)
+            state += (formats.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
+        else:
+            state += (formats.decode(stored),)
+    return state
 
 
 @triton.jit
-def _store_slot(
-    K: tl.constexpr,
-    slot: tl.tensor,
-    scales: tl.tensor,
+def _store_state(
+    at: Addresses,
     first: tl.tensor,
     count: tl.tensor,
-    x: tl.tensor,
+    state: tl.tuple,
     drawn: tl.tensor,
     V: tl.constexpr,
     T: tl.constexpr,
 ) -> None:
-    if V.slots > K:
-        random = formats.noise(drawn, 1 + K)
+    SLOTS: tl.constexpr = V.slots
+    for k in tl.static_range(SLOTS):
+        noise = formats.noise(drawn, 1 + k)
         if V.state == tl.uint8:
-            codes, block_scales = formats.encode_8bit(x, random, V.signed_slots >> K & 1)
-            _store(slot, first, count, codes, tl.uint8, T)
-            _store_scales(scales, first, count, block_scales, T)
+            codes, scales = formats.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
+            _store(at.slots[k], first, count, codes, tl.uint8, T)
+            _store_scales(at.scales[k], first, count, scales, T)
         else:
-            _store(slot, first, count, formats.encode(x, V.state, random), V.state, T)
+            _store(at.slots[k], first, count, formats.encode(state[k], V.state, noise), V.state, T)
 
 
 @triton.jit
@@ -164,11 +149,7 @@ def _update_tile(
         w = formats.join_master(weight, _load(at.master, first, count, V.master, T))
     else:
         w = formats.decode(weight)
-    s0 = _load_slot(0, at.slot0, at.scales0, first, count, V, T)
-    s1 = _load_slot(1, at.slot1, at.scales1, first, count, V, T)
-    s2 = _load_slot(2, at.slot2, at.scales1, first, count, V, T)
-
-    w, s0, s1, s2 = rules.apply_rule(w, g, s0, s1, s2, c, V)
+    w, state = apply(w, g, _load_state(at, first, count, V, T), c, V)
 
     counters = tl.arange(0, T.size).to(tl.uint32) * formats.INDEX_STRIDE
     drawn = formats.draw(counters + (first.to(tl.uint32) * formats.INDEX_STRIDE + c.key), g)
@@ -178,9 +159,7 @@ def _update_tile(
     else:
         rounded = formats.encode(w, V.weight, formats.noise(drawn, 0))
     _store(at.weight, first, count, rounded, V.weight, T)
-    _store_slot(0, at.slot0, at.scales0, first, count, s0, drawn, V, T)
-    _store_slot(1, at.slot1, at.scales1, first, count, s1, drawn, V, T)
-    _store_slot(2, at.slot2, at.scales1, first, count, s2, drawn, V, T)
+    _store_state(at, first, count, state, drawn, V, T)
 
 
 @triton.jit
@@ -211,8 +190,8 @@ def _locate(
     r = memory.row_of_chunk(starts, row_count, tl.program_id(0))
     chunk = (tl.program_id(0) - memory.start_of(starts, r)).to(tl.int64)
     return (
-        rows + r.to(tl.int64) * memory.ROW_BYTES,
-        prepared + r.to(tl.int64) * memory.PREPARED_BYTES,
+        rows + r.to(tl.int64) * ROW.bytes,
+        prepared + r.to(tl.int64) * PREPARED.bytes,
         chunk,
     )
 
@@ -228,9 +207,9 @@ def update_dense(
 ) -> None:
     row, ready, chunk = _locate(rows, starts, prepared, row_count)
     at, c = _read_addresses(row), _read_coefficients(ready, V.real)
-    grad, alignment = read(row + memory.GRAD, tl.int64), read(row + memory.ROW_FLAGS, tl.int32)
+    grad, alignment = read(row + ROW.grad, tl.int64), read(row + ROW.flags, tl.int32)
     first = chunk * chunk_size
-    end = tl.minimum(first + chunk_size, read(row + memory.SIZE, tl.int64))
+    end = tl.minimum(first + chunk_size, read(row + ROW.size, tl.int64))
     # Triton 3.6 passes an object on only once it is named as a constexpr.
     WIDE: tl.constexpr = V.wide_tile
     MISALIGNED: tl.constexpr = V.misaligned_tile
@@ -254,10 +233,10 @@ def update_sparse(
 ) -> None:
     row, ready, chunk = _locate(rows, starts, prepared, row_count)
     at, c = _read_addresses(row), _read_coefficients(ready, V.real)
-    target, begin, end, width = sparse.find_run(row, chunk, V.rule == rules.MOMENTUM)
+    target, begin, end, width = sparse.find_run(row, chunk, V.traversal == memory.EVERY_ROW)
     column = tl.where((c.flags & memory.SKIP) == 0, 0, width)
-    ROW: tl.constexpr = V.row_tile
+    TILE: tl.constexpr = V.row_tile
     while column < width:
         g = sparse.sum_of_run(row, begin, end, width, column, V)
-        _update_tile(at, c, g, target * width + column, width - column, V, ROW)
+        _update_tile(at, c, g, target * width + column, width - column, V, TILE)
         column += V.threads

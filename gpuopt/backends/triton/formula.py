@@ -1,0 +1,117 @@
+"""What the formulas in rules.py are built from, as in kernels/formula.h."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from gpuopt.backends.triton import memory
+
+
+class Step(NamedTuple):
+    """A vector of tensors' steps, as `prepare` sees them."""
+
+    count: tl.tensor  # From 1.
+    lr: tl.tensor
+    sparse: tl.tensor
+    in_float64: tl.tensor
+
+
+class Coefficients(NamedTuple):
+    """`Prepared` in kernels/table.h."""
+
+    grad_factor: tl.tensor
+    l2: tl.tensor
+    shrink: tl.tensor
+    rate: tl.tensor
+    own: tl.tuple
+    key: tl.tensor
+    flags: tl.tensor
+
+
+@triton.jit
+def apply(
+    w: tl.tensor, g: tl.tensor, state: tl.tuple, c: Coefficients, V: tl.constexpr
+) -> tl.tuple:
+    """The new weight and state."""
+    g = g * c.grad_factor
+    g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
+    UPDATE: tl.constexpr = V.update
+    direction, state = UPDATE(g, state, c.own, (c.flags & memory.ALTERNATIVE) != 0, V)
+    return tl.fma(-c.rate, direction, w * c.shrink), state
+
+
+@triton.jit
+def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
+    result = tl.full(base.shape, 1, tl.float64)
+    largest = tl.max(exponent, axis=0)
+    while largest > 0:
+        result = tl.where((exponent & 1) != 0, result * base, result)
+        base *= base
+        exponent >>= 1
+        largest >>= 1
+    return result
+
+
+@triton.jit
+def bias_correction(step: Step, beta: tl.tensor) -> tl.tensor:
+    return 1 - integer_power(beta, step.count.to(tl.int64))
+
+
+@triton.jit
+def alternative_if(condition: tl.tensor) -> tl.tensor:
+    """The flag that becomes the last condition of `update`."""
+    return tl.where(condition, memory.ALTERNATIVE, 0)
+
+
+@triton.jit
+def guarded_root(step: Step, eps: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    """The epsilons inside and outside a square root."""
+    # A GPU's reciprocal takes a denormal divisor for zero.
+    outside = tl.where((step.in_float64 == 0) & (eps > 0) & (eps < 2.0**-126), 2.0**-126, eps)
+    return tl.where(inside != 0, eps, 0.0), tl.where(inside != 0, 0.0, outside)
+
+
+@triton.jit
+def add_to_average(mean: tl.tensor, x: tl.tensor, keep: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    return tl.fma(keep, mean, gain * x)
+
+
+@triton.jit
+def add_square(mean: tl.tensor, x: tl.tensor, keep: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    return tl.fma(gain * x, x, keep * mean)
+
+
+@triton.jit
+def maximum(old: tl.tensor, fresh: tl.tensor) -> tl.tensor:
+    """Keeps a NaN in `fresh`, which tl.maximum would drop."""
+    return tl.where(old > fresh, old, fresh)
+
+
+@triton.jit
+def sqrt(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return tl.sqrt(x)
+    elif V.ptx:  # tl.sqrt would flush denormals.
+        return tl.inline_asm_elementwise(
+            "sqrt.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+    else:
+        return tl.sqrt_rn(x)
+
+
+@triton.jit
+def divide(x: tl.tensor, root: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.ptx and x.dtype == tl.float32:  # Neither a root nor its inverse is denormal.
+        return x * tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [root], tl.float32, True, 1
+        )
+    else:
+        return x / root
+
+
+@triton.jit
+def over_root(
+    x: tl.tensor, square: tl.tensor, eps_inside: tl.tensor, eps_outside: tl.tensor, V: tl.constexpr
+) -> tl.tensor:
+    return divide(x, sqrt(square + eps_inside, V) + eps_outside, V)

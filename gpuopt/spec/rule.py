@@ -1,0 +1,183 @@
+"""What a rule is made of. gpuopt/rules.py has the rules themselves."""
+
+import copy
+import enum
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from functools import cached_property
+from numbers import Real
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+
+from numpy.typing import NDArray
+
+# A float, or a one-element array that is read at each step.
+Number: TypeAlias = Any
+Values: TypeAlias = NDArray[Any]
+StateValues: TypeAlias = dict[str, Any]
+
+# The flags that torch lacks, but for decoupled decay in some of its rules.
+TEXTBOOK_FLAGS = ("eps_inside_sqrt", "lr_in_momentum", "decoupled_weight_decay")
+
+
+class Traversal(enum.IntEnum):
+    """Which elements a step visits."""
+
+    DENSE = 0
+    TOUCHED_ROWS = 1  # Those in which a sparse gradient has entries.
+    EVERY_ROW = 2  # All rows, though the gradient is sparse.
+
+
+class Slot(NamedTuple):
+    """One array of state, shaped like its parameter."""
+
+    key: str
+    signed: bool
+    narrowest: str = "8bit"  # The narrowest `state_dtype` that it tolerates,
+    refusal: str = ""  # and what to say of a narrower one.
+    first_value: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """The arithmetic that a kernel is compiled for. A rule picks one by the state that it needs.
+
+    kernels/rules.h and backends/triton/rules.py each have one of the same name.
+    """
+
+    name: str
+    slots: tuple[Slot, ...] = ()
+    sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+_LABELS = {
+    "lr": "learning rate",
+    "eps": "epsilon value",
+    "betas[0]": "beta parameter at index 0",
+    "betas[1]": "beta parameter at index 1",
+}
+_UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0, "rho": math.nextafter(1.0, 2.0)}
+
+
+def check_number(name: str, value: Number) -> None:
+    """Raises torch's error for a hyperparameter out of range. Arrays are only checked for size."""
+    if type(value) is float or isinstance(value, Real):
+        if not 0 <= float(value) < _UPPER_BOUNDS.get(name, math.inf):
+            span = "[0, 1]" if name == "rho" else f"[0, {_UPPER_BOUNDS.get(name, math.inf):g})"
+            label = _LABELS.get(name, f"{name} value")
+            raise ValueError(f"Invalid {label}: {value} ({name} must be in {span})")
+    elif not hasattr(value, "shape"):
+        raise TypeError(f"{name} must be a number or a one-element array, not {value!r}")
+    elif math.prod(value.shape) != 1:
+        raise ValueError(f"Tensor {name} must be 1-element")
+
+
+def is_set(value: Number) -> bool:
+    # An array's value cannot be read without waiting for its device.
+    return not isinstance(value, Real) or value != 0
+
+
+def check_same_variant(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None:
+    """Refuses the hyperparameters of a checkpoint whose state follows another formula."""
+    for name in ("amsgrad", "centered", "nesterov", *TEXTBOOK_FLAGS):
+        theirs, ours = saved.get(name) or False, own.get(name) or False
+        moot = name == "decoupled_weight_decay" and not is_set(saved.get("weight_decay", 0))
+        if theirs != ours and not moot:
+            raise ValueError(
+                f"the checkpoint has {name}={theirs!r}, but this optimizer has {name}={ours!r}"
+            )
+
+
+class Rule:
+    """The base of the frozen dataclasses in gpuopt.rules."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    formulas: ClassVar[tuple[Formula, ...]]
+    # Arguments that reach each formula, for the check against NumPy and for the tests. Their steps
+    # should be large, so that a wrong one shows even in 16 bits.
+    examples: ClassVar[tuple[dict[str, Any], ...]]
+    accepts_sparse: ClassVar[bool] = False
+    # Slots that a hyperparameter switches on and off, so that an entry may lack them or keep them.
+    optional_slots: ClassVar[tuple[Slot, ...]] = ()
+    # If not, state without a count, as other libraries save it, is taken as past its first step.
+    needs_count: ClassVar[bool] = True
+
+    lr: Number
+    weight_decay: Number
+    maximize: bool
+    decoupled_weight_decay: bool
+
+    def __init_subclass__(cls) -> None:
+        required = ("formulas", "examples", "numbers", "change")
+        if missing := [n for n in required if getattr(cls, n, None) is getattr(Rule, n, None)]:
+            raise TypeError(f"the rule {cls.__name__} lacks {', '.join(missing)}")
+
+    @property
+    def formula(self) -> Formula:
+        return self.formulas[0]
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return self.formula.slots
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        """The formula's own hyperparameters, in the order in which its kernels unpack them."""
+        raise NotImplementedError
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        """What step `t` subtracts from the weight, in NumPy. It replaces the arrays in `state`.
+
+        This is the reference: it follows docs/rules.md, and shares no arithmetic with the kernels.
+        """
+        raise NotImplementedError
+
+    def change_of_rows(self, g: Values, state: StateValues, t: int) -> Any:
+        """The same for the rows that a sparse gradient touches."""
+        return self.change(g, state, t)
+
+    @property
+    def hyperparameters(self) -> dict[str, Number]:
+        return {"lr": self.lr, "weight_decay": self.weight_decay, **self.numbers}
+
+    @cached_property
+    def layout(self) -> tuple[Formula, tuple[Slot, ...], bool]:
+        """All that decides which buffers and gradients a parameter may have."""
+        return self.formula, self.slots, self.accepts_sparse and not self.decays
+
+    @property
+    def decays(self) -> bool:
+        return is_set(self.weight_decay)
+
+    def with_floats(self, lr: Number, read: Callable[[str, Number], float]) -> Self:
+        """A copy at the rate `lr`, in which `read(name, number)` has replaced each number."""
+        values = {name: read(name, x) for name, x in (self.hyperparameters | {"lr": lr}).items()}
+        # Not `replace`, which would refuse Nesterov while a momentum array happens to hold zero.
+        rule = copy.copy(self)
+        vars(rule).update({name: x for name, x in values.items() if name in vars(rule)})
+        if "betas" in vars(rule):
+            vars(rule)["betas"] = values["betas[0]"], values["betas[1]"]
+        return rule
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name == "betas":
+                if not hasattr(value, "__len__") or len(value) != 2:
+                    raise ValueError(f"betas must be a pair, not {value!r}")
+                object.__setattr__(self, "betas", tuple(value))
+            elif field.type is bool:
+                if value not in (None, False, True):  # None is an empty entry of a YAML file.
+                    raise TypeError(f"{field.name} must be True or False, not {value!r}")
+                object.__setattr__(self, field.name, bool(value))
+        for name, value in self.hyperparameters.items():
+            check_number(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        vars(self).update({field.name: saved[field.name] for field in fields(self)})

@@ -1,0 +1,52 @@
+// Describes the compiled tables and formulas, so that Python can check its own against them.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+
+#include "../traits.h"
+
+namespace gpuopt::python {
+
+// For each formula: (name, (its slots' signs, narrowest state, sparse traversal)).
+inline nanobind::list describe_formulas() {
+  nanobind::list formulas;
+  for (const Traits& t : all_traits()) {
+    nanobind::list signs;
+    for (int k = 0; k < t.slots; ++k) signs.append(t.is_signed[k]);
+    formulas.append(nanobind::make_tuple(
+        t.name, nanobind::make_tuple(signs, int(t.narrowest_state), int(t.sparse))));
+  }
+  return formulas;
+}
+
+// Sizes as "Row", offsets as "Row.weight", and flags as "Row::kSparse".
+inline nanobind::dict describe_layouts() {
+  nanobind::dict found;
+#define SIZE(type) found[#type] = sizeof(type)
+#define OFFSET(type, field) found[#type "." #field] = offsetof(type, field)
+#define FLAG(name) found[#name] = u32(name)
+  SIZE(Row), SIZE(Scalar), SIZE(Group), SIZE(Settings), SIZE(Prepared);
+  OFFSET(Row, weight), OFFSET(Row, grad), OFFSET(Row, master), OFFSET(Row, slots);
+  OFFSET(Row, scales), OFFSET(Row, count), OFFSET(Row, size), OFFSET(Row, keys);
+  OFFSET(Row, entries), OFFSET(Row, width), OFFSET(Row, norm_weight), OFFSET(Row, seed);
+  OFFSET(Row, group), OFFSET(Row, flags), OFFSET(Row, count_dtype);
+  OFFSET(Scalar, constant), OFFSET(Scalar, address), OFFSET(Scalar, dtype);
+  OFFSET(Group, lr), OFFSET(Group, weight_decay), OFFSET(Group, numbers), OFFSET(Group, formula);
+  OFFSET(Group, flags);
+  OFFSET(Settings, max_norm), OFFSET(Settings, grad_scale), OFFSET(Settings, found_inf);
+  OFFSET(Settings, norm), OFFSET(Settings, skipped);
+  found["Prepared.coefficients"] = offsetof(Prepared, float32);
+  OFFSET(Prepared, key), OFFSET(Prepared, flags);
+  FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);
+  FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);
+  FLAG(Prepared::kSkip), FLAG(Prepared::kL2), FLAG(Prepared::kAlternative);
+  FLAG(Prepared::kNeedsDenormals);
+#undef SIZE
+#undef OFFSET
+#undef FLAG
+  return found;
+}
+
+}  // namespace gpuopt::python

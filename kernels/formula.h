@@ -1,0 +1,122 @@
+// What the formulas in rules.h are built from, and how kernels apply one.
+#pragma once
+
+#include "table.h"
+
+#ifndef __CUDACC__
+#include <math.h>
+#include <string.h>
+#endif
+
+namespace gpuopt {
+
+// The tables store hyperparameters and coefficients by position, and each formula names its own.
+template <class Named, class T, int N>
+GPUOPT_INLINE Named by_position(const T (&values)[N]) {
+  static_assert(sizeof(Named) <= sizeof values, "the table has no room for so many");
+  Named named;
+  memcpy(&named, values, sizeof named);
+  return named;
+}
+
+// Advances the state and returns the new weight.
+template <class Formula, class T>
+GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Coefficients<T>& c, u32 flags) {
+  g = g * c.grad_factor;
+  // A branch, since zero times an infinite weight (a mask, say) would be NaN.
+  if (flags & Prepared::kL2) g = lanes::fma(c.l2, w, g);
+  const auto own = by_position<typename Formula::template Own<T>>(c.own);
+  const T direction = Formula::update(g, state, own, flags & Prepared::kAlternative);
+  return lanes::fma(-c.rate, direction, w * c.shrink);
+}
+
+namespace formulas {
+
+template <class T>
+using State = T[kMaxSlots];
+
+enum Sign { kNonNegative, kSigned };
+
+// A formula's arrays of state, and the narrowest format that they tolerate.
+template <Dtype kNarrowest, Sign... kSigns>
+struct Slots {
+  static constexpr int kSlots = sizeof...(kSigns);
+  static constexpr Dtype kNarrowestState = kNarrowest;
+  static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
+
+  static GPUOPT_CONSTEXPR bool is_signed(int slot) {
+    constexpr Sign signs[kMaxSlots] = {kSigns...};
+    return signs[slot] == kSigned;
+  }
+  static GPUOPT_CONSTEXPR bool accepts(Dtype state) { return accepts_state(kNarrowest, state); }
+};
+
+template <class... Formula>
+struct List {
+  static constexpr int kCount = sizeof...(Formula);
+
+  // Calls `visit` with the formula at `index`.
+  template <class Visit>
+  static GPUOPT_INLINE void with(int index, Visit visit) {
+    int k = 0;
+    ((k++ == index ? visit(Formula{}) : void()), ...);
+  }
+};
+
+// By squaring: unlike pow, it gives the same bits on every device.
+GPUOPT_INLINE double integer_power(double base, i64 exponent) {
+  double result = 1;
+  for (; exponent > 0; exponent >>= 1, base *= base)
+    if (exponent & 1) result *= base;
+  return result;
+}
+
+// One tensor's step, as `prepare` sees it.
+struct Step {
+  const double count;  // From 1.
+  const bool sparse, in_float64;
+  double rate;                   // Starts as lr.
+  bool alternative = false;      // Becomes the last argument of `update`.
+  bool needs_denormals = false;  // Whether taking them for zero could show.
+
+  GPUOPT_INLINE double bias_correction(double beta) const {
+    return 1 - integer_power(beta, i64(count));
+  }
+};
+
+// An exponential moving average.
+template <class T>
+struct Average {
+  T keep, gain;
+
+  GPUOPT_INLINE T add(T mean, T x) const { return lanes::fma(keep, mean, gain * x); }
+  GPUOPT_INLINE T add_square(T mean, T x) const { return lanes::fma(gain * x, x, keep * mean); }
+};
+
+GPUOPT_INLINE Average<double> average(double beta) { return {beta, 1 - beta}; }
+
+// A square root with epsilon on one side of it.
+template <class T>
+struct Root {
+  T eps_inside, eps_outside;
+
+  GPUOPT_INLINE T divide(T x, T square) const {
+    return lanes::div(x, lanes::sqrt(square + eps_inside) + eps_outside);
+  }
+};
+
+GPUOPT_INLINE Root<double> guarded_root(Step& step, double eps, bool inside) {
+  step.needs_denormals = !(eps > (inside ? 1e-28 : 1e-14));
+  if (inside) return {eps, 0};
+  // A GPU's reciprocal takes a denormal divisor for zero.
+  return {0, !step.in_float64 && eps > 0 && eps < 0x1p-126 ? 0x1p-126 : eps};
+}
+
+// Keeps a NaN in `fresh`, which the hardware's maximum would drop.
+template <class T>
+GPUOPT_INLINE T maximum(T old, T fresh) {
+  return old > fresh ? old : fresh;
+}
+
+}  // namespace formulas
+}  // namespace gpuopt

@@ -1,0 +1,33 @@
+#include "traits.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "cpu/lanes.h"
+
+#include "rules.h"
+
+namespace gpuopt {
+
+template <class... F>
+static std::vector<Traits> traits_of(formulas::List<F...>) {
+  static_assert(((F::kSlots <= (F::accepts(Dtype::kUint8) ? kMaxScaledSlots : kMaxSlots)) && ...));
+  return {{F::kName,
+           F::kSlots,
+           {F::is_signed(0), F::is_signed(1), F::is_signed(2)},
+           F::kNarrowestState,
+           F::kSparse}...};
+}
+
+const std::vector<Traits>& all_traits() {
+  static const std::vector<Traits> traits = traits_of(formulas::Formulas{});
+  return traits;
+}
+
+i32 formula_named(std::string_view name) {
+  for (size_t k = 0; k < all_traits().size(); ++k)
+    if (all_traits()[k].name == name) return i32(k);
+  throw std::invalid_argument("kernels/rules.h lists no formula " + std::string(name));
+}
+
+}  // namespace gpuopt
