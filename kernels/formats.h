@@ -58,9 +58,9 @@ GPUOPT_INLINE F choose_fp16_master(U weight, F copy) {
 
 // Turns two codes, each in the high byte of a 16-bit half, into fp16, whose subnormals and NaN
 // the hardware decodes for free. Multiply the values by `scale_of_halves`.
-template <bool kSigned, class U>
-GPUOPT_INLINE U codes_as_halves(U pairs) {
-  if (!kSigned) return pairs >> 1;
+template <class U>
+GPUOPT_INLINE U codes_as_halves(U pairs, bool is_signed) {
+  if (!is_signed) return pairs >> 1;
   const U magnitudes = (pairs >> 1) & 0x3F803F80u;
   const U non_finite = (magnitudes + 0x04000400u) & 0x40004000u;
   return magnitudes | non_finite | (pairs & 0x80008000u);
@@ -72,16 +72,15 @@ GPUOPT_INLINE auto scale_of_halves(U scale) {
 }
 
 // Which byte of a word `encode_8bit` leaves a code in. At the top, a sign needs no shift.
-template <bool kSigned>
-constexpr int kCodeByte = kSigned ? 3 : 0;
+GPUOPT_CONSTEXPR int code_byte(bool is_signed) { return is_signed ? 3 : 0; }
 
 // Encodes the caller's part of one block, and returns the scale. `block_max` takes a maximum
 // across all holders of the block.
-template <bool kSigned, int N, class F, class U, class BlockMax>
-GPUOPT_INLINE U encode_8bit(const F (&x)[N], const U (&noise)[N], U (&codes)[N],
+template <int N, class F, class U, class BlockMax>
+GPUOPT_INLINE U encode_8bit(bool is_signed, const F (&x)[N], const U (&noise)[N], U (&codes)[N],
                             BlockMax block_max) {
   constexpr u32 kLargest = 0x7EF00000u;  // 1.875 * 2^126, the end of the format's range.
-  constexpr u32 kTopExponent = kSigned ? 14 : 30;
+  const u32 top_exponent = is_signed ? 14 : 30;
   constexpr u32 kSmallestScale = 16;  // Keeps decoded values clear of fp32's denormals.
   U magnitude[N], peak{};
   GPUOPT_UNROLL
@@ -97,20 +96,20 @@ GPUOPT_INLINE U encode_8bit(const F (&x)[N], const U (&noise)[N], U (&codes)[N],
       peak = magnitude[j] <= kLargest ? lanes::max(peak, magnitude[j]) : peak;
   }
   const U exponent = (block_max(peak) + 0xFFFFFu) >> 23;  // Of the peak, once rounded up.
-  const U scale = lanes::max(exponent, U{} + (kTopExponent + kSmallestScale)) - kTopExponent;
+  const U scale = lanes::max(exponent, U{} + (top_exponent + kSmallestScale)) - top_exponent;
   const F inverse = lanes::from_bits((254u - scale) << 23);
   GPUOPT_UNROLL
   for (int j = 0; j < N; ++j) {
     const U rounded =
         even_out_subnormals(lanes::from_bits(magnitude[j]) * inverse, 2.f) + (noise[j] >> 12);
-    codes[j] = kSigned
+    codes[j] = is_signed
                    ? (rounded << 4) | (lanes::bits(x[j]) & kSignBit)
                    : lanes::max((rounded - 0x40000000u) >> 20, lanes::min(magnitude[j], U{} + 1u));
   }
   if (__builtin_expect(overflows, 0)) {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j)
-      codes[j] = magnitude[j] <= kLargest ? codes[j] : U{} + (0xFFu << 8 * kCodeByte<kSigned>);
+      codes[j] = magnitude[j] <= kLargest ? codes[j] : U{} + (0xFFu << 8 * code_byte(is_signed));
   }
   return scale;
 }

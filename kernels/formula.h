@@ -11,22 +11,35 @@
 namespace gpuopt {
 
 // The tables store hyperparameters and coefficients by position, and each formula names its own.
-template <class Named, class T, int N>
-GPUOPT_INLINE Named by_position(const T (&values)[N]) {
-  static_assert(sizeof(Named) <= sizeof values, "the table has no room for so many");
-  Named named;
+template <class Struct, class T, int N>
+GPUOPT_INLINE Struct by_position(const T (&values)[N]) {
+  static_assert(sizeof(Struct) <= sizeof values, "the table has no room for so many");
+  Struct named;
   memcpy(&named, values, sizeof named);
   return named;
 }
 
+// A tensor's coefficients as a loop holds them.
+template <class Formula, class T>
+struct Named {
+  T grad_factor, l2, shrink, rate;
+  typename Formula::template Own<T> own;
+
+  GPUOPT_INLINE explicit Named(const Coefficients<T>& c)
+      : grad_factor(c.grad_factor),
+        l2(c.l2),
+        shrink(c.shrink),
+        rate(c.rate),
+        own(by_position<decltype(own)>(c.own)) {}
+};
+
 // Advances the state and returns the new weight.
 template <class Formula, class T>
-GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Coefficients<T>& c, u32 flags) {
+GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, u32 flags) {
   g = g * c.grad_factor;
   // A branch, since zero times an infinite weight (a mask, say) would be NaN.
   if (flags & Prepared::kL2) g = lanes::fma(c.l2, w, g);
-  const auto own = by_position<typename Formula::template Own<T>>(c.own);
-  const T direction = Formula::update(g, state, own, flags & Prepared::kAlternative);
+  const T direction = Formula::update(g, state, c.own, flags & Prepared::kAlternative);
   return lanes::fma(-c.rate, direction, w * c.shrink);
 }
 

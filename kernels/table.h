@@ -150,6 +150,10 @@ struct alignas(16) Prepared {
   };
   u32 key;  // Seeds this step's stochastic rounding.
   u32 flags;
+
+  // Picked by the argument's type.
+  GPUOPT_INLINE const Coefficients<float>& coefficients(float) const { return float32; }
+  GPUOPT_INLINE const Coefficients<double>& coefficients(double) const { return float64; }
 };
 
 }  // namespace gpuopt

@@ -22,78 +22,58 @@ GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
   return vectors;
 }
 
-// Slot K of formula F, if it has one, for one block in any state format.
-template <class F, int K>
-class Slot {
-  static constexpr bool kExists = K < F::kSlots, kCanBeCodes = kExists && F::accepts(Dtype::kUint8);
-
- public:
-  GPUOPT_INLINE Slot(const Span& span, Dtype state, i64 block)
-      : in_codes_(kCanBeCodes && state == Dtype::kUint8),
-        dtype_(state == Dtype::kFloat32 ? state : Dtype::kBfloat16),
-        bytes_(in_codes_ ? 1 : bytes_of(dtype_)),
-        at_(span.slots[K] + block * kScaleBlock * bytes_),
-        scale_(span.scales[K % kMaxScaledSlots] + block) {}
-
-  GPUOPT_INLINE Pair<Floats> get(int p) const {
-    if (!kExists) return {Floats{}, Floats{}};
-    return in_codes_ ? codes_.load(at_, *scale_, p)
-                     : load_pair(at_ + p * kPairElements * bytes_, dtype_);
-  }
-
-  GPUOPT_INLINE void set(int p, Pair<Floats> x, Pair<Words> draws) {
-    if (in_codes_) return codes_.set(p, x, draws, 1 + K);
-    if (kExists) store_pair(at_ + p * kPairElements * bytes_, dtype_, x, draws, 1 + K);
-  }
-
-  GPUOPT_INLINE void finish() const {
-    if (in_codes_) codes_.store(at_, *scale_);
-  }
-
- private:
-  const bool in_codes_;
-  const Dtype dtype_;
-  const int bytes_;
-  char* const at_;
-  u8* const scale_;
-  CodeBlock<F::is_signed(K)> codes_{};
-};
-
+// Updates whole blocks in any format. Loops over slots and pairs are unrolled, so that each sees
+// constants.
 template <class F>
 GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepared& prepared) {
-  const Coefficients<Floats> c = broadcast<Floats>(prepared.float32);
+  const Named<F, Floats> c(broadcast<Floats>(prepared.float32));
   const u32 flags = prepared.flags;
+  const bool in_codes = F::accepts(Dtype::kUint8) && v.state == Dtype::kUint8;
+  const Dtype plain_state = v.state == Dtype::kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
   const int weight_bytes = v.weight == Dtype::kFloat32 ? 4 : 2,
-            grad_bytes = v.grad == Dtype::kFloat32 ? 4 : 2;
+            grad_bytes = v.grad == Dtype::kFloat32 ? 4 : 2, state_bytes = bytes_of(plain_state);
   Words counter = (2 * lanes::indices() + span.first_index) * kIndexStride + prepared.key;
   for (i64 block = 0; block < span.blocks; ++block) {
-    Slot<F, 0> slot0(span, v.state, block);
-    Slot<F, 1> slot1(span, v.state, block);
-    Slot<F, 2> slot2(span, v.state, block);
+    CodeBlock codes[kMaxScaledSlots] = {};
     GPUOPT_UNROLL
     for (int p = 0; p < kPairsPerBlock; ++p, counter += kPairElements * kIndexStride) {
       const i64 first = block * kScaleBlock + p * kPairElements;
       char *weight = span.weight + first * weight_bytes,
            *master = span.master + first * master_bytes(v);
       const Pair<Floats> g = load_pair(span.grad + first * grad_bytes, v.grad);
-      const Pair<Floats> s0 = slot0.get(p), s1 = slot1.get(p), s2 = slot2.get(p);
+      Floats even[kMaxSlots] = {}, odd[kMaxSlots] = {};
+      GPUOPT_UNROLL
+      for (int k = 0; k < F::kSlots; ++k) {
+        const Pair<Floats> s =
+            in_codes
+                ? CodeBlock::load(span.slots[k] + first, span.scales[k][block], F::is_signed(k))
+                : load_pair(span.slots[k] + first * state_bytes, plain_state);
+        even[k] = s.even, odd[k] = s.odd;
+      }
       Pair<Floats> w =
           v.master ? load_master(weight, master, v.weight) : load_pair(weight, v.weight);
-      Floats even[kMaxSlots] = {s0.even, s1.even, s2.even},
-             odd[kMaxSlots] = {s0.odd, s1.odd, s2.odd};
       w = {apply<F>(w.even, g.even, even, c, flags), apply<F>(w.odd, g.odd, odd, c, flags)};
       const Pair<Words> draws{draw(counter, lanes::bits(g.even)),
                               draw(counter + kIndexStride, lanes::bits(g.odd))};
-      slot0.set(p, {even[0], odd[0]}, draws);
-      slot1.set(p, {even[1], odd[1]}, draws);
-      slot2.set(p, {even[2], odd[2]}, draws);
+      GPUOPT_UNROLL
+      for (int k = 0; k < F::kSlots; ++k) {
+        if (in_codes) {
+          codes[k].set(p, {even[k], odd[k]}, draws, 1 + k);
+        } else {
+          store_pair(span.slots[k] + first * state_bytes, plain_state, {even[k], odd[k]}, draws,
+                     1 + k);
+        }
+      }
       if (v.master) {
         store_master(weight, master, v.weight, w);
       } else {
         store_pair(weight, v.weight, w, draws, 0);
       }
     }
-    slot0.finish(), slot1.finish(), slot2.finish();
+    GPUOPT_UNROLL
+    for (int k = 0; k < F::kSlots; ++k)
+      if (in_codes)
+        codes[k].store(span.slots[k] + block * kScaleBlock, span.scales[k][block], F::is_signed(k));
   }
 }
 
@@ -118,12 +98,7 @@ GPUOPT_INLINE i64 in_two_streams(i64 turn, i64 blocks) {
 template <class F, class V>
 void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
   constexpr bool kWide = sizeof(V{}[0]) == 8;
-  Coefficients<V> c;
-  if constexpr (kWide) {
-    c = broadcast<V>(prepared.float64);
-  } else {
-    c = broadcast<V>(prepared.float32);
-  }
+  const Named<F, V> c(broadcast<V>(prepared.coefficients(V{}[0])));
   const Span span = from;
   const u32 flags = prepared.flags;
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);

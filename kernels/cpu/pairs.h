@@ -95,11 +95,10 @@ GPUOPT_INLINE void store_master(char* weight, char* master, Dtype dtype, Pair<Fl
 }
 
 // One 8-bit block, which is read by pairs but can only be written whole.
-template <bool kSigned>
 class CodeBlock {
  public:
-  static GPUOPT_INLINE Pair<Floats> load(const char* codes, u8 scale, int p) {
-    const Words pairs = codes_as_halves<kSigned>(lanes::unzip_bytes(codes + p * kPairElements));
+  static GPUOPT_INLINE Pair<Floats> load(const char* codes, u8 scale, bool is_signed) {
+    const Words pairs = codes_as_halves(lanes::unzip_bytes(codes), is_signed);
     Shorts halves[2];
     __builtin_memcpy(halves, &pairs, sizeof halves);
     const Floats factor = scale_of_halves(Words{} + scale);
@@ -111,13 +110,13 @@ class CodeBlock {
     noise_[2 * p] = noise(draws.even, value), noise_[2 * p + 1] = noise(draws.odd, value);
   }
 
-  GPUOPT_INLINE void store(char* codes, u8& scale) const {
+  GPUOPT_INLINE void store(char* codes, u8& scale, bool is_signed) const {
     Words stored[2 * kPairsPerBlock], both[kPairsPerBlock];
-    scale = u8(encode_8bit<kSigned>(values_, noise_, stored, MaxOfLanes{})[0]);
+    scale = u8(encode_8bit(is_signed, values_, noise_, stored, MaxOfLanes{})[0]);
     GPUOPT_UNROLL
     for (int p = 0; p < kPairsPerBlock; ++p)
-      both[p] = stored[2 * p] >> 8 * kCodeByte<kSigned> |
-                stored[2 * p + 1] >> 8 * kCodeByte<kSigned> << 8;
+      both[p] = stored[2 * p] >> 8 * code_byte(is_signed) |
+                stored[2 * p + 1] >> 8 * code_byte(is_signed) << 8;
     lanes::store_shorts(codes, both);
   }
 

@@ -49,10 +49,11 @@ template <class V>
 struct Cursor {
   char *weight, *master = nullptr, *slots[kMaxSlots];
   u8* scales[kMaxScaledSlots];
-  Coefficients<typename V::Real> coefficients;
+  Named<typename V::Formula, typename V::Real> coefficients;
   u32 counter, flags;
 
-  GPUOPT_INLINE Cursor(const Row& row, const Prepared& prepared, i64 first) {
+  GPUOPT_INLINE Cursor(const Row& row, const Prepared& prepared, i64 first)
+      : coefficients(prepared.coefficients(typename V::Real{})) {
     weight = global<char>(row.weight) + first * bytes_of(V::kWeight);
     if (V::kMasterBytes) master = global<char>(row.master) + first * V::kMasterBytes;
     for (int k = 0; k < V::kSlots; ++k)
@@ -60,11 +61,6 @@ struct Cursor {
     if constexpr (V::kState == Dtype::kUint8)
       for (int k = 0; k < V::kSlots; ++k)
         scales[k] = global<u8>(row.scales[k]) + u64(first) / kScaleBlock;
-    if constexpr (V::kWeight == Dtype::kFloat64) {
-      coefficients = prepared.float64;
-    } else {
-      coefficients = prepared.float32;
-    }
     counter = u32(first) * kIndexStride + prepared.key;
     flags = prepared.flags;
   }
@@ -109,9 +105,12 @@ class Elements {
     Pack<V::kMasterBytes, N> master;
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) {
-      Real s[kMaxSlots] = {slot<0>(j), slot<1>(j), slot<2>(j)};
+      Real s[kMaxSlots] = {};
+      GPUOPT_UNROLL
+      for (int k = 0; k < V::kSlots; ++k) s[k] = slot(k, j);
       const Real w = apply<typename V::Formula>(full_weight(j), g[j], s, at.coefficients, at.flags);
-      state[0][j] = s[0], state[1][j] = s[1], state[2][j] = s[2];
+      GPUOPT_UNROLL
+      for (int k = 0; k < V::kSlots; ++k) state[k][j] = s[k];
       if constexpr (V::kWeight != Dtype::kFloat64)
         draws[j] = draw(at.counter + u32(i + j) * kIndexStride, lanes::bits(g[j]));
       if constexpr (V::kMasterBytes == 0) {
@@ -125,9 +124,8 @@ class Elements {
       weight.store(at.weight + i * bytes_of(V::kWeight));
       master.store(at.master + i * V::kMasterBytes);
     }
-    store_slot<0>(at, i, state[0], draws, live);
-    store_slot<1>(at, i, state[1], draws, live);
-    store_slot<2>(at, i, state[2], draws, live);
+    GPUOPT_UNROLL
+    for (int k = 0; k < V::kSlots; ++k) store_slot(k, at, i, state[k], draws, live);
   }
 
  private:
@@ -141,41 +139,36 @@ class Elements {
     }
   }
 
-  template <int K>
-  GPUOPT_INLINE Real slot([[maybe_unused]] int j) const {
-    if constexpr (K >= V::kSlots) {
-      return 0;
-    } else if constexpr (kScaled) {
-      const u32 pair = __byte_perm(slots_[K].words[j / 4], 0, j % 4 < 2 ? 0x1404 : 0x3424);
-      const u32 halves = codes_as_halves<V::Formula::is_signed(K)>(pair);
-      return lanes::from_half(halves, j % 2) * scale_of_halves(scales_[K]);
+  GPUOPT_INLINE Real slot(int k, int j) const {
+    if constexpr (kScaled) {
+      // Bytes 0 and 1 of the word, or 2 and 3, each go to the top of a 16-bit half.
+      const u32 pair = __byte_perm(slots_[k].words[j / 4], 0, j % 4 < 2 ? 0x1404 : 0x3424);
+      const u32 halves = codes_as_halves(pair, V::Formula::is_signed(k));
+      return lanes::from_half(halves, j % 2) * scale_of_halves(scales_[k]);
     } else {
-      return decode<V::kState, N>(slots_[K], j);
+      return decode<V::kState, N>(slots_[k], j);
     }
   }
 
-  template <int K>
-  GPUOPT_INLINE void store_slot(const Cursor<V>& at, int i, const Real (&x)[N],
-                                const u32 (&draws)[N], [[maybe_unused]] bool live) const {
-    if constexpr (K < V::kSlots) {
-      PackOf<V::kState, N> pack;
-      u32 random[N];
+  GPUOPT_INLINE void store_slot(int k, const Cursor<V>& at, int i, const Real (&x)[N],
+                                const u32 (&draws)[N], bool live) const {
+    PackOf<V::kState, N> pack;
+    u32 random[N];
+    GPUOPT_UNROLL
+    for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + k);
+    if constexpr (kScaled) {
+      const bool is_signed = V::Formula::is_signed(k);
+      u32 codes[N];
+      const u32 scale = encode_8bit(is_signed, x, random, codes, MaxOfHolders<kScaleBlock / N>{});
       GPUOPT_UNROLL
-      for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + K);
-      if constexpr (kScaled) {
-        u32 codes[N];
-        const u32 scale = encode_8bit<V::Formula::is_signed(K)>(x, random, codes,
-                                                                MaxOfHolders<kScaleBlock / N>{});
-        GPUOPT_UNROLL
-        for (int j = 0; j < N; ++j) pack.set(j, codes[j], kCodeByte<V::Formula::is_signed(K)>);
-        // The maximum needed every holder's decoded values, so all have read the old scale.
-        if (live && u32(i) % kScaleBlock == 0) at.scales[K][u32(i) / kScaleBlock] = u8(scale);
-      } else {
-        GPUOPT_UNROLL
-        for (int j = 0; j < N; ++j) encode<V::kState, N>(pack, j, x[j], random[j]);
-      }
-      if (live) pack.store(at.slots[K] + i * bytes_of(V::kState));
+      for (int j = 0; j < N; ++j) pack.set(j, codes[j], code_byte(is_signed));
+      // The maximum needed every holder's decoded values, so all have read the old scale.
+      if (live && u32(i) % kScaleBlock == 0) at.scales[k][u32(i) / kScaleBlock] = u8(scale);
+    } else {
+      GPUOPT_UNROLL
+      for (int j = 0; j < N; ++j) encode<V::kState, N>(pack, j, x[j], random[j]);
     }
+    if (live) pack.store(at.slots[k] + i * bytes_of(V::kState));
   }
 
   PackOf<V::kWeight, N> weight_;

@@ -128,17 +128,18 @@ struct Pack {
   GPUOPT_INLINE void set(int j, u32 source, int from = 0) {
     constexpr int kPerWord = kElementBytes ? 4 / kElementBytes : 1;
     u32& word = words[j / kPerWord];
-    if (j % kPerWord == 0) {
+    const int to = j % kPerWord * kElementBytes;
+    if (to == 0) {
       word = source >> (8 * from);
-    } else if (kElementBytes == 2) {
-      word = __byte_perm(word, source, 0x5410 + 0x1100 * from);
-    } else {
-      word = __byte_perm(word, source,
-                         (j % 4 == 1   ? 0x3240
-                          : j % 4 == 2 ? 0x3410
-                                       : 0x4210) +
-                             (from << 4 * (j % 4)));
+      return;
     }
+    // Hex digit k of a selector names the result's byte k: 0 to 3 are bytes of `word`, and 4 to 7
+    // those of `source`. So 0x3210 keeps the word as it is.
+    u32 selector = 0x3210;
+    GPUOPT_UNROLL
+    for (int b = 0; b < kElementBytes; ++b)
+      selector = (selector & ~(0xFu << 4 * (to + b))) | u32(4 + from + b) << 4 * (to + b);
+    word = __byte_perm(word, source, selector);
   }
 };
 
