@@ -7,7 +7,7 @@ _Batch = tuple[_Variant, int, int, int, int, int, int]
 CHUNK_SIZE: int
 REGISTERS_FOR_8BIT: int
 
-class Planner:
+class Binder:
     active: int
     problem: str
     def __init__(

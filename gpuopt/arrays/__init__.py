@@ -63,3 +63,10 @@ def converted(
     result = library.empty(tuple(source.shape), dtype, device, order)
     assign(result, source)
     return result
+
+
+def copy_beside(source: Array, other: Array) -> Array:
+    """A copy in the library, dtype and device of `other`."""
+    library = library_of(other)
+    view = library.view(other)
+    return converted(source, library, view.dtype, view.device)

@@ -5,39 +5,48 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpuopt.arrays import Array, Device, Library
+from gpuopt.arrays import Array, Device, Library, Shape
 from gpuopt.spec.rule import Number
 from gpuopt.spec.table import Variant
-from gpuopt.state.parameter import Group
+from gpuopt.state.parameter import Group, Parameter
 
 if TYPE_CHECKING:
-    from gpuopt._native import Planner
-    from gpuopt.dispatch.admission import Admitted
+    from gpuopt._native import Binder
 
 
 class Plan(NamedTuple):
     """One device's table in the native planner."""
 
-    planner: "Planner"
+    binder: "Binder"
     table: int
     revision: int
     chunk_size: int
 
 
-class Unplanned(NamedTuple):
-    """A tensor for the backend that needs no plan."""
+class Place(NamedTuple):
+    """Where a tensor stands in its step."""
 
-    tensor: "Admitted"
     group: int
-    seed: int
+    seed: int  # From `shard_seed`.
     norm_weight: float
+
+
+class Staged(NamedTuple):
+    """A tensor for the backend that needs no table. Its arrays are dense, in `order`."""
+
+    param: Parameter
+    place: Place
+    order: Shape
+    written: dict[str, Array]  # "weight", "step" and the state.
+    grad: Array
+    keys: Array | None  # Of a sparse gradient.
 
 
 @dataclass(slots=True)
 class Job:
     """One device's part of a step."""
 
-    work: Plan | Sequence[Unplanned]
+    work: Plan | Sequence[Staged]
     groups: Sequence[Group]
     max_grad_norm: float | None
     grad_scale: Number

@@ -9,6 +9,7 @@ from typing import Any
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape, SparseRows, View
 from gpuopt.arrays.overlap import first_overlap, may_be_overwritten
+from gpuopt.backends.protocol import Place, Staged
 from gpuopt.spec import formats
 from gpuopt.state.entry import fit_entry
 from gpuopt.state.parameter import Parameter, naming
@@ -19,8 +20,10 @@ _WEIGHT = "weight"
 class Admitted:
     """One tensor's arrays as a kernel needs them. Nothing of the caller's has been written."""
 
-    def __init__(self, param: Parameter, grad: Array, old_entry: Mapping[str, Any] | None) -> None:
-        self.param = param
+    def __init__(
+        self, param: Parameter, place: Place, grad: Array, old_entry: Mapping[str, Any] | None
+    ) -> None:
+        self.param, self.place = param, place
         self.keys: Array | None = None
         self.order = param.order
         with naming(f"the gradient of {param.name}"):
@@ -89,6 +92,9 @@ class Admitted:
         order = self.order if self.keys is None else (0, 1)
         if grad_is_aliased or dtype != self.grad_view.dtype or not _lies_in(self.grad_view, order):
             self.grad = arrays.converted(self.grad, param.library, dtype, param.view.device, order)
+
+    def staged(self) -> Staged:
+        return Staged(self.param, self.place, self.order, self.written, self.grad, self.keys)
 
     def write_back(self) -> None:
         for original, copy in self._write_backs:

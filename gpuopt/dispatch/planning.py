@@ -1,70 +1,28 @@
 """Turns a request into each device's work, through the native planner or without it."""
 
-import bisect
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gpuopt import arrays, extension
-from gpuopt.arrays import Array, Device, Library
+from gpuopt.arrays import Device, Library
 from gpuopt.arrays.numpy import dtype_name
 from gpuopt.backends import formulas
-from gpuopt.backends.protocol import Plan, Unplanned
+from gpuopt.backends.protocol import Place, Plan, Staged
 from gpuopt.dispatch.admission import Admitted, stage_all
+from gpuopt.dispatch.request import Request
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
-from gpuopt.spec.rule import Number
-from gpuopt.state.entry import Entry
-from gpuopt.state.parameter import Group, Parameter
 
 
-class SharedNorm(NamedTuple):
-    """How ranks that each hold part of the gradients reach the global norm."""
-
-    weights: Sequence[float]  # Each parameter's share of the squared norm: below 1 for a replica.
-    # Turns this rank's norm into the global one, in place. It also takes `found_inf`.
-    combine: Callable[[Array, Number], None]
-    device: Device  # Where a rank without gradients keeps it: the host would wait for a GPU's sum.
-
-
-@dataclass(slots=True)
-class Request:
-    """One step. `grads` and `states` hold None where a parameter has none."""
-
-    groups: Sequence[Group]
-    params: list[Array]
-    grads: list[Array | None]
-    states: list[Any]
-    name_of: Callable[[int], str]
-    entry_of: Callable[[int], Entry]  # The dict to keep a parameter's state in, made if need be.
-    grad_scale: Number = 1.0
-    found_inf: Number = 0.0
-    shared_norm: SharedNorm | None = None
-
-    @property
-    def is_scaled(self) -> bool:
-        """Whether a loss scaler has handed over its overflow flag."""
-        return hasattr(self.found_inf, "shape")
-
-    def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
-        """Each position with the index of its group, and a close look at its parameter."""
-        ends = list(itertools.accumulate(group.size for group in self.groups))
-        for i in positions:
-            group = bisect.bisect_right(ends, i)
-            yield i, group, Parameter(self.name_of(i), self.params[i], self.groups[group])
-
-
-class Planned(NamedTuple):
-    work: dict[Device, Plan | Sequence[Unplanned]]
+class Work(NamedTuple):
+    by_device: dict[Device, Plan | Sequence[Staged]]
     admitted: dict[int, Admitted]  # By position: the tensors that took the careful path.
     active: int  # How many parameters have a gradient.
-    referenced: object = None  # Temporaries that the table points to.
 
 
-def _numpy_dtype_code(dtype: Any) -> int:
+def _dtype_code(dtype: Any) -> int:
     return table.dtype_code(dtype if isinstance(dtype, str) else dtype_name(dtype))
 
 
@@ -77,65 +35,75 @@ def _note_and_access(seen: set[Library], array_type: Any) -> object:
     return library.native_access(array_type)
 
 
-class Planner:
+class WorkBuilder:
     def __init__(self) -> None:
-        self.libraries: dict[Device, Library] = {}
+        self.libraries: dict[Device, Library] = {}  # The one that launches on each device.
         self.seen_libraries: set[Library] = set()
         self.weight_libraries: set[Library] = set()
         self._sparse: set[int] = set()  # Positions last bound to a sparse gradient.
-        self._layout: object = None
+        self._bound_for: object = None
         if not extension.missing:
             self.chunk_size = extension.native.CHUNK_SIZE
             access = functools.partial(_note_and_access, self.seen_libraries)
-            self._native = extension.native.Planner(access, _numpy_dtype_code)
+            self._binder = extension.native.Binder(access, _dtype_code)
 
     def release(self) -> None:
-        """Lets go of the arrays that the last plan points to."""
+        """Lets go of the arrays that the last table points to."""
         if not extension.missing:
-            self._native.release()
+            self._binder.release()
 
-    def without_table(self, request: Request, seed: int) -> Planned:
-        _check_groups(request.groups)
+    def without_table(self, request: Request, seed: int) -> Work:
+        """For the NumPy backend: every tensor takes the careful path."""
+        _check_groups(request)
         present = [i for i, grad in enumerate(request.grads) if grad is not None]
-        work: dict[Device, Any] = {}
         admitted = self._admit(request, present, seed)
-        for item in admitted.values():
-            work.setdefault(item.tensor.param.view.device, []).append(item)
-        return Planned(work, {i: item.tensor for i, item in admitted.items()}, len(present))
+        by_device: dict[Device, Any] = {}
+        for tensor in admitted.values():
+            by_device.setdefault(tensor.param.view.device, []).append(tensor.staged())
+        return Work(by_device, admitted, len(present))
 
-    def with_table(self, request: Request, seed: int) -> Planned:
-        native = self._native
-        layout = seed, request.shared_norm, [(g.rule.layout, *g[2:]) for g in request.groups]
-        if layout != self._layout:
-            _check_groups(request.groups)
-            native.forget()
+    def with_table(self, request: Request, seed: int) -> Work:
+        self._forget_if_stale(request, seed)
+        grads = self._with_sparse_rows(request) if self._sparse else request.grads
+        flagged = self._binder.read(request.params, grads, request.states)
+        admitted = self._admit_flagged(request, grads, flagged, seed) if flagged else {}
+        tables = enumerate(self._binder.finish(self.chunk_size))
+        by_device: dict[Device, Plan | Sequence[Staged]] = {
+            Device(kind, number): Plan(self._binder, index, revision, self.chunk_size)
+            for index, (kind, number, revision) in tables
+        }
+        if by_device.keys() <= self.libraries.keys():
+            return Work(by_device, admitted, self._binder.active)
+        self._bound_for = None  # Parameters have moved to a new device, together with their state.
+        return self.with_table(request, seed)
+
+    def _forget_if_stale(self, request: Request, seed: int) -> None:
+        """Bindings hold while nothing changes that decides a tensor's state or its row."""
+        groups = [(g.rule.layout, g.size, g.state_dtype, g.master_weights) for g in request.groups]
+        if (seed, request.shared_norm, groups) != self._bound_for:
+            _check_groups(request)
+            self._binder.forget()
             self._sparse.clear()
-            self._layout = layout
+            self._bound_for = seed, request.shared_norm, groups
+
+    def _admit_flagged(
+        self, request: Request, grads: list[Any], flagged: list[int], seed: int
+    ) -> dict[int, Admitted]:
+        """Takes the flagged tensors through the careful path, until native code flags none."""
         admitted: dict[int, Admitted] = {}
-        known_grads = self._with_sparse_rows(request) if self._sparse else request.grads
-        flagged = native.read(request.params, known_grads, request.states)
         while flagged:
             if admitted.keys() >= set(flagged):
-                raise ValueError(
-                    f"{request.name_of(flagged[0])} cannot be updated: {native.problem}"
-                )
-            positions = sorted({*admitted, *flagged})
-            admitted.clear()
-            params, grads, states = list(request.params), list(known_grads), list(request.states)
-            for i, item in self._admit(request, positions, seed).items():
-                self._bind(i, item)
-                tensor = admitted[i] = item.tensor
+                name = request.name_of(flagged[0])
+                raise ValueError(f"{name} cannot be updated: {self._binder.problem}")
+            # All of them again, since they are checked for overlap together.
+            admitted = self._admit(request, sorted({*admitted, *flagged}), seed)
+            params, fitted_grads, states = list(request.params), list(grads), list(request.states)
+            for i, tensor in admitted.items():
+                self._bind(i, tensor)
                 params[i], states[i] = tensor.weight, tensor.written
-                grads[i] = tensor.grad if tensor.keys is None else (tensor.grad, tensor.keys)
-            flagged = native.read(params, grads, states)
-        work: dict[Device, Plan | Sequence[Unplanned]] = {
-            Device(kind, number): Plan(native, index, revision, self.chunk_size)
-            for index, (kind, number, revision) in enumerate(native.finish(self.chunk_size))
-        }
-        if not work.keys() <= self.libraries.keys():  # Parameters moved together with their state.
-            self._layout = None
-            return self.with_table(request, seed)
-        return Planned(work, admitted, native.active, known_grads)
+                fitted_grads[i] = tensor.grad if tensor.keys is None else (tensor.grad, tensor.keys)
+            flagged = self._binder.read(params, fitted_grads, states)
+        return admitted
 
     def _with_sparse_rows(self, request: Request) -> list[Any]:
         """Spares a steady sparse gradient the careful path, which takes as long as its update."""
@@ -147,30 +115,33 @@ class Planner:
                     grads[i] = arrays.library_of(grad).sparse_rows(grad) or grad
         return grads
 
-    def _admit(self, request: Request, positions: Iterable[int], seed: int) -> dict[int, Unplanned]:
+    def _admit(self, request: Request, positions: Iterable[int], seed: int) -> dict[int, Admitted]:
         admitted = {}
         for i, group, param in request.parameters(positions):
             param.library.check_steps_are_real()
             self.libraries.setdefault(param.view.device, param.library)
             self.weight_libraries.add(param.library)
-            tensor = Admitted(param, request.grads[i], request.states[i])
-            weight = request.shared_norm.weights[i] if request.shared_norm else 1.0
-            admitted[i] = Unplanned(tensor, group, shard_seed(seed, param.shard), weight)
-        stage_all([item.tensor for item in admitted.values()])
+            share = request.shared_norm.weights[i] if request.shared_norm else 1.0
+            place = Place(group, shard_seed(seed, param.shard), share)
+            admitted[i] = Admitted(param, place, request.grads[i], request.states[i])
+        stage_all(list(admitted.values()))
         return admitted
 
-    def _bind(self, position: int, item: Unplanned) -> None:
-        rule, format = item.tensor.param.rule, item.tensor.param.format
-        (self._sparse.discard if item.tensor.keys is None else self._sparse.add)(position)
-        self._native.bind(
+    def _bind(self, position: int, tensor: Admitted) -> None:
+        rule, format = tensor.param.rule, tensor.param.format
+        if tensor.keys is None:
+            self._sparse.discard(position)
+        else:
+            self._sparse.add(position)
+        self._binder.bind(
             position,
             formula=formulas.INDEX[rule.formula],
             weight=table.dtype_code(format.weight),
             state=table.dtype_code(format.state_storage),
-            sparse=item.tensor.keys is not None,
-            group=item.group,
-            seed=item.seed,
-            norm_weight=item.norm_weight,
+            sparse=tensor.keys is not None,
+            group=tensor.place.group,
+            seed=tensor.place.seed,
+            norm_weight=tensor.place.norm_weight,
             master_key=format.master_key,
             slot_keys=format.slot_keys(rule),
             scale_keys=format.scale_keys(rule),
@@ -178,6 +149,6 @@ class Planner:
         )
 
 
-def _check_groups(groups: Sequence[Group]) -> None:
-    for group in groups:
+def _check_groups(request: Request) -> None:
+    for group in request.groups:
         formats.check_state_dtype(group.rule, group.state_dtype)

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array, Device, Library
-from gpuopt.backends.protocol import Backend
-from gpuopt.dispatch.dispatcher import Dispatcher
-from gpuopt.dispatch.planning import Request
+from gpuopt.dispatch.request import Request
+from gpuopt.dispatch.runner import Runner, Unverified, global_norm
 from gpuopt.dispatch.variants import example_rule
 from gpuopt.options import Options
 from gpuopt.spec import formats
@@ -81,13 +80,16 @@ def _one_step(
                 params[-1:], entries[-1:], [rng.standard_normal(shape)], lambda _: entries[-1]
             )
 
-    dispatcher = Dispatcher(verifier=None)
+    runner = Runner()
     request = Request([group], [p.array for p in params], grads, entries, str, entries.__getitem__)
-    dispatcher.step(request, Options(backend=backend, max_grad_norm=20.0 if clipping else None))
-
-    found: dict[str, list[NDArray[Any]]] = (
-        {"norm": [arrays.to_numpy(dispatcher.grad_norm)]} if clipping else {}
+    loaded = runner.load(
+        request, Options(backend=backend, max_grad_norm=20.0 if clipping else None)
     )
+    found: dict[str, list[NDArray[Any]]] = {}
+    if clipping:
+        found["norm"] = [arrays.to_numpy(global_norm(loaded.engines, request))]
+    runner.write(loaded)
+
     for param, entry in zip(params, entries, strict=True):
         found.setdefault("step", []).append(arrays.to_numpy(entry["step"]))
         found.setdefault("weight", []).append(arrays.to_numpy(master.read_master(param, entry)))
@@ -130,15 +132,14 @@ def compare(
     return Outcome(largest, problem)
 
 
-def check_variant(
-    backend: Backend, library: Library, device: Device, variant: Variant, clipping: bool
-) -> None:
-    """The dispatcher's `Verifier`."""
+def check(kernel: Unverified) -> None:
+    backend, library, device, variant, clipping = kernel
     if problem := compare(backend.name, library, device, variant, clipping).problem:
         raise RuntimeError(
             f"gpuopt's {backend.name} backend disagrees with NumPy on {device} for {variant}: "
             f"{problem}. Nothing was updated. Try another backend, and report `gpuopt info`."
         )
+    backend.verified.add((device, variant, clipping))
 
 
 def coarsest_format(variant: Variant) -> str:

@@ -11,8 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import extension, rules
 from gpuopt.dispatch.dispatcher import Dispatcher
-from gpuopt.dispatch.planning import Request
-from gpuopt.dispatch.verify import check_variant
+from gpuopt.dispatch.request import Request
 from gpuopt.optim import checkpoints, groups
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
@@ -50,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         torch.optim.Optimizer.__init__(self, given, defaults)
 
     def _start_afresh(self, options: Options) -> None:
-        self._dispatcher = Dispatcher(check_variant)
+        self._dispatcher = Dispatcher()
         self._groups = groups.GroupReader(self.rule_type, options)
         self._shared_norms = SharedNormCache()
         self._handover = Handover()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from gpuopt import arrays
 from gpuopt.arrays.torch import GPU_KIND
-from gpuopt.dispatch.planning import SharedNorm
+from gpuopt.dispatch.request import SharedNorm
 from gpuopt.state.parameter import is_under_fsdp1
 
 
@@ -156,7 +156,9 @@ def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm |
     ]
     groups = [(group, _device_type(group)) for span in spans for group in span.groups]
     gpus = (arrays.Device(GPU_KIND, param.device.index) for param in params if param.is_cuda)
-    return SharedNorm(weights, functools.partial(_combine, groups), next(gpus, arrays.CPU))
+    return SharedNorm(
+        weights, functools.partial(_combine, groups), arrays.named("torch"), next(gpus, arrays.CPU)
+    )
 
 
 class SharedNormCache:

@@ -12,8 +12,7 @@ from gpuopt import arrays, backends
 from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch.admission import check_disjoint
 from gpuopt.dispatch.dispatcher import Dispatcher
-from gpuopt.dispatch.planning import Request
-from gpuopt.dispatch.verify import check_variant
+from gpuopt.dispatch.request import Request
 from gpuopt.optimizer import npz
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
@@ -48,13 +47,13 @@ class State:
     def __init__(self, structure: Structure, options: Options) -> None:
         self.structure, self.options = structure, options
         self.entries: list[Entry] = []
-        self._dispatcher = Dispatcher(check_variant)
+        self._dispatcher = Dispatcher()
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "_dispatcher"}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update(saved, _dispatcher=Dispatcher(check_variant))
+        vars(self).update(saved, _dispatcher=Dispatcher())
 
     @property
     def paths(self) -> list[str]:

@@ -66,7 +66,7 @@ def test_state_that_is_replaced_during_a_step_outlives_it(target, monkeypatch):
     p = target.param(randn(100))
     optimizer = run(target.optimizer("Adam", [p]), 1)
     old, alive = weakref.ref(optimizer.state[p]["exp_avg"]), []
-    ((_, engine),) = optimizer._dispatcher._engines.values()
+    ((_, engine),) = optimizer._dispatcher.runner.engines.values()
     update = engine.update
 
     def update_after_another_thread_ran():

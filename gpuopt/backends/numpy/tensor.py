@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt import arrays
-from gpuopt.backends.protocol import Unplanned
+from gpuopt.backends.protocol import Staged
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.encodings import Words
 from gpuopt.spec.rule import Rule, Slot, StateValues, Traversal
@@ -36,16 +36,16 @@ def _apply(
 
 
 class FlatTensor:
-    def __init__(self, work: Unplanned) -> None:
-        tensor, param = work.tensor, work.tensor.param
-        self.group, self.norm_weight, self._seed = work.group, work.norm_weight, work.seed
+    def __init__(self, tensor: Staged) -> None:
+        param = tensor.param
+        self.group, self._seed, self.norm_weight = tensor.place
         self._format, self._slots = param.format, param.rule.slots
 
         def flat(array: arrays.Array) -> NDArray[Any]:
             host = arrays.to_numpy(array)
             return _as_reals(host.transpose(param.order_of(host.shape, tensor.order)).reshape(-1))
 
-        self._weight = flat(tensor.weight)
+        self._weight = flat(tensor.written["weight"])
         self._stored = {key: flat(array) for key, array in tensor.written.items()}
         self._math = np.float64 if self._weight.dtype == np.float64 else np.float32
         self._rows: Indices | None = None

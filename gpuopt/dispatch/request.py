@@ -1,0 +1,50 @@
+"""What a front end asks of one step."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gpuopt.arrays import Array, Device, Library
+from gpuopt.spec.rule import Number
+from gpuopt.state.entry import Entry
+from gpuopt.state.parameter import Group, Parameter
+
+
+class SharedNorm(NamedTuple):
+    """How ranks that each hold part of the gradients reach the global norm."""
+
+    weights: Sequence[float]  # Each parameter's share of the squared norm: below 1 for a replica.
+    # Turns this rank's norm into the global one, in place. It also takes `found_inf`.
+    combine: Callable[[Array, Number], None]
+    # Where a rank without gradients keeps its norm: the host would wait for a GPU's sum.
+    library: Library
+    device: Device
+
+
+@dataclass(slots=True)
+class Request:
+    """`grads` and `states` hold None where a parameter has none."""
+
+    groups: Sequence[Group]
+    params: list[Array]
+    grads: list[Array | None]
+    states: list[Any]
+    name_of: Callable[[int], str]
+    entry_of: Callable[[int], Entry]  # The dict to keep a parameter's state in, made if need be.
+    grad_scale: Number = 1.0
+    found_inf: Number = 0.0
+    shared_norm: SharedNorm | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether a loss scaler has handed over its overflow flag."""
+        return hasattr(self.found_inf, "shape")
+
+    def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
+        """Each position with the index of its group, and a close look at its parameter."""
+        ends = list(itertools.accumulate(group.size for group in self.groups))
+        for i in positions:
+            group = bisect.bisect_right(ends, i)
+            yield i, group, Parameter(self.name_of(i), self.params[i], self.groups[group])

@@ -1,0 +1,132 @@
+"""Runs requests on the backends in three phases: load, which checks; the norm; and write."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuopt import arrays, backends, extension
+from gpuopt.arrays import Array, Device, Library
+from gpuopt.backends.protocol import Backend, Engine, Job
+from gpuopt.dispatch.planning import Work, WorkBuilder
+from gpuopt.dispatch.request import Request
+from gpuopt.options import Options
+from gpuopt.spec.table import Variant
+from gpuopt.state.entry import replace_entry
+
+
+class Unverified(NamedTuple):
+    """A kernel that was compiled on demand, and has yet to be held against NumPy."""
+
+    backend: Backend
+    library: Library
+    device: Device
+    variant: Variant
+    clipping: bool
+
+
+class Loaded(NamedTuple):
+    """A step that has passed every check, and written nothing."""
+
+    request: Request
+    work: Work
+    engines: list[Engine]
+    unverified: list[Unverified]
+
+
+class Runner:
+    """Keeps one table, and its device buffers, between steps."""
+
+    def __init__(self) -> None:
+        self.builder = WorkBuilder()
+        self.backends: dict[Device, Backend] = {}
+        self.engines: dict[tuple[Device, str], tuple[Backend, Engine]] = {}
+        self.status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
+
+    def load(self, request: Request, options: Options) -> Loaded:
+        requested = options.requested_backend()
+        plain = requested == "numpy" or extension.missing
+        build = self.builder.without_table if plain else self.builder.with_table
+        loaded = Loaded(request, build(request, options.seed), [], [])
+        for device in loaded.work.by_device:
+            self._load_device(loaded, device, requested, options)
+        return loaded
+
+    def _load_device(
+        self, loaded: Loaded, device: Device, requested: str, options: Options
+    ) -> None:
+        request, work = loaded.request, loaded.work
+        library = self.builder.libraries[device]
+        capturing, is_new = library.is_capturing(device), (device, requested) not in self.engines
+        if capturing and (is_new or any(t.changes_state for t in work.admitted.values())):
+            raise RuntimeError(
+                "Capturing a step needs existing state: run one step before the capture"
+            )
+        if is_new:
+            backend = backends.choose(requested, library, device)
+            engine = backend.engine(library, device, *self.status_on(library, device))
+            self.engines[device, requested] = backend, engine
+        backend, engine = self.engines[device, requested]
+        self.backends[device] = backend
+        job = Job(
+            work.by_device[device],
+            request.groups,
+            options.max_grad_norm,
+            request.grad_scale,
+            request.found_inf,
+            counts_skips=not loaded.engines,
+            capturing=capturing,
+        )
+        clipping = options.max_grad_norm is not None
+        for variant in engine.load(job):
+            if (device, variant, clipping) not in backend.verified:
+                if capturing:
+                    raise RuntimeError(f"Run one step before the capture, to compile {variant}")
+                loaded.unverified.append(Unverified(backend, library, device, variant, clipping))
+        loaded.engines.append(engine)
+
+    def status_on(self, library: Library, device: Device) -> tuple[Array, Array]:
+        if device not in self.status:
+            self.status[device] = (
+                library.zeros((), "float64", device),
+                library.zeros((), "int64", device),
+            )
+        return self.status[device]
+
+    def write(self, loaded: Loaded) -> None:
+        """With clipping, `global_norm` must have run."""
+        admitted = loaded.work.admitted
+        for position, tensor in admitted.items():
+            if tensor.changes_state:
+                replace_entry(loaded.request.entry_of(position), tensor.entry)
+        self._mark_written(loaded.request, loaded.work)
+        try:
+            for engine in loaded.engines:
+                engine.update()
+        finally:
+            for tensor in admitted.values():
+                tensor.write_back()
+
+    def _mark_written(self, request: Request, work: Work) -> None:
+        params, libraries = request.params, self.builder.weight_libraries
+        if work.active < len(params):
+            params = [p for p, grad in zip(params, request.grads, strict=True) if grad is not None]
+        for library in libraries:
+            own = params
+            if len(libraries) > 1:
+                own = [p for p in params if arrays.library_of(p).name == library.name]
+            library.mark_written(own)
+
+
+def global_norm(engines: Sequence[Engine], request: Request) -> Array:
+    """Leaves the norm over all engines, and all ranks that share it, in each engine."""
+    for engine in engines:
+        engine.measure_norm()
+    lead, *others = engines
+    if others:
+        with lead.library.on(lead.device):
+            squares = (arrays.copy_beside(engine.norm, lead.norm) ** 2 for engine in engines)
+            lead.norm[...] = sum(squares) ** 0.5
+    if request.shared_norm:
+        request.shared_norm.combine(lead.norm, request.found_inf)
+    for engine in others:
+        arrays.assign(engine.norm, lead.norm)
+    return lead.norm
