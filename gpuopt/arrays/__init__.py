@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gpuopt.arrays.base import CPU, Array, Device, Library, Shape, SparseRows, View
+from gpuopt.errors import ArrayTypeError
 
 __all__ = ["CPU", "Array", "Device", "Library", "Shape", "SparseRows", "View"]
 
@@ -35,11 +36,10 @@ def library_for(array_type: Any) -> Library | None:
 
 
 def library_of(array: Array) -> Library:
-    """The error reads on from the array's name."""
     array_type: Any = type(array)
     library = library_for(array_type)
     if library is None:
-        raise TypeError(f"is a {array_type.__name__}, not an array")
+        raise ArrayTypeError(f"an array is a {array_type.__name__}, not an array")
     return library
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuopt import extension
 from gpuopt.arrays.base import CUDA, HOST, Array
+from gpuopt.errors import ArrayTypeError, ArrayValueError
 from gpuopt.spec.formats import numpy_dtype
 
 _PINNED, _MANAGED = 3, 13
@@ -31,15 +32,16 @@ class _Exported:
 
 
 def view_of(array: Array, *, writable: bool) -> Array:
-    """The errors read on from the array's name."""
     if writable and type(array).__module__.startswith("jax"):
-        raise TypeError("is an immutable JAX array: use gpuopt.jax, which returns new parameters")
+        raise ArrayTypeError(
+            "an array is an immutable JAX array: use gpuopt.jax, which returns new parameters"
+        )
     if not hasattr(array, "__dlpack__"):
         if not writable and isinstance(
             array, float | np.generic
         ):  # Arithmetic on 0-d arrays gives these.
             return np.asarray(array)
-        raise TypeError(f"is a {type(array).__name__}, not an array")
+        raise ArrayTypeError(f"an array is a {type(array).__name__}, not an array")
     exported = _Exported(array)
     kind, number = exported.__dlpack_device__()
     if kind in (HOST, _PINNED):
@@ -52,12 +54,12 @@ def view_of(array: Array, *, writable: bool) -> Array:
         with cupy.cuda.Device(number):
             view = cupy.from_dlpack(exported)
     else:
-        raise TypeError(
-            f"is on DLPack device type {int(kind)}, but gpuopt takes host and CUDA memory"
+        raise ArrayTypeError(
+            f"an array is on DLPack device type {int(kind)}, but gpuopt takes host and CUDA memory"
         )
     if writable and not exported.is_writable:
-        raise ValueError(
-            "is read-only, or exported by DLPack before 1.0, which cannot say that it is writable. "
+        raise ArrayValueError(
+            "an array is read-only, or exported by DLPack before 1.0, which cannot say that it is writable. "
             "For immutable arrays, see gpuopt.jax"
         )
     return view.view(numpy_dtype("bfloat16")) if exported.is_bfloat16 else view

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from gpuopt import arrays
 from gpuopt.arrays.base import Array, Shape, View
 from gpuopt.arrays.torch import TorchLibrary
+from gpuopt.errors import ArrayTypeError, ArrayValueError
 
 
 class DTensorLibrary(TorchLibrary):
@@ -15,7 +16,7 @@ class DTensorLibrary(TorchLibrary):
         return "sharded"
 
     def view(self, array: Array) -> View:
-        raise TypeError("is a DTensor, but its parameter is not")
+        raise ArrayTypeError("an array is a DTensor, but its parameter is not")
 
     def local(self, array: Array) -> Array:
         return array._local_tensor
@@ -27,7 +28,9 @@ class DTensorLibrary(TorchLibrary):
             whole = value if isinstance(value, torch.Tensor) else self._from_numpy(value)
             value = distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
         elif value.device_mesh != mesh:
-            raise ValueError(f"is on {value.device_mesh}, but its parameter is on {mesh}")
+            raise ArrayValueError(
+                f"an array is on {value.device_mesh}, but its parameter is on {mesh}"
+            )
         elif value.placements != placements:
             # Tensor parallelism leaves some gradients as partial sums.
             value = value.redistribute(placements=placements)
@@ -59,8 +62,8 @@ class DTensorLibrary(TorchLibrary):
         index, parts, cuts = 0, dict[int, int](), dict[int, int]()
         for axis, placement in enumerate(param.placements):
             if placement.is_partial():
-                raise ValueError(
-                    f"has placement {placement}, which cannot be updated shard by shard"
+                raise ArrayValueError(
+                    f"an array has placement {placement}, which cannot be updated shard by shard"
                 )
             if not placement.is_replicate():
                 index = index * mesh.size(axis) + coordinate[axis]

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt.arrays.base import CPU, Array, Device, Library, Shape, View, empty_in_order
+from gpuopt.errors import ArrayTypeError
 from gpuopt.spec.formats import numpy_dtype
 
 
@@ -21,7 +22,7 @@ class NumpyLibrary(Library):
 
     def view(self, array: Array) -> View:
         if hasattr(type(array), "mask"):
-            raise TypeError("is a masked array, whose mask would be ignored")
+            raise ArrayTypeError("an array is a masked array, whose mask would be ignored")
         address = array.ctypes.data
         dtype = dtype_name(array.dtype)
         return View(

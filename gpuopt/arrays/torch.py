@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from gpuopt import extension
 from gpuopt.arrays import torch_fields
 from gpuopt.arrays.base import CPU, CUDA, ROCM, Array, Device, Library, Shape, SparseRows, View
+from gpuopt.errors import ArrayTypeError, ArrayValueError
 from gpuopt.spec.formats import numpy_dtype
 
 GPU_KIND = ROCM if torch.version.hip else CUDA
@@ -47,7 +48,9 @@ def _check_storage(tensor: torch.Tensor) -> None:
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
     if (held := tensor.untyped_storage().nbytes()) < needed:
-        raise TypeError(f"has had its storage freed or shrunk: it needs {needed} bytes of {held}")
+        raise ArrayTypeError(
+            f"an array has had its storage freed or shrunk: it needs {needed} bytes of {held}"
+        )
 
 
 class TorchLibrary(Library):
@@ -69,11 +72,11 @@ class TorchLibrary(Library):
 
     def view(self, array: Array) -> View:
         if array.device.type not in ("cpu", "cuda"):
-            raise TypeError(
-                f"is on {array.device}, but gpuopt runs on CPUs and on CUDA and ROCm GPUs"
+            raise ArrayTypeError(
+                f"an array is on {array.device}, but gpuopt runs on CPUs and on CUDA and ROCm GPUs"
             )
         if array.layout != torch.strided:
-            raise TypeError(f"has layout {array.layout}, not a strided one")
+            raise ArrayTypeError(f"an array has layout {array.layout}, not a strided one")
         literal = _holds_its_values(type(array)) and not array.is_conj() and not array.is_neg()
         if literal and array.numel() and not array._is_zerotensor():
             _check_storage(array)
@@ -135,7 +138,9 @@ class TorchLibrary(Library):
         leading = grad.shape[: len(indices)]
         entries, table_rows = values.shape[0], math.prod(leading)
         if table_rows >= 2**31 or entries >= 2**31:
-            raise ValueError("has 2**31 or more sparse rows, which is past gpuopt's limit")
+            raise ArrayValueError(
+                "an array has 2**31 or more sparse rows, which is past gpuopt's limit"
+            )
         if values.dim() != 2:
             values = values.reshape(entries, math.prod(values.shape[1:]))
         # On the host NumPy is several times quicker with arrays this small.
@@ -147,7 +152,7 @@ class TorchLibrary(Library):
             keys = torch.arange(entries, device=grad.device).add_(rows, alpha=1 << 32)
             return SparseRows(values, keys.sort().values)
         if entries and rows.view(np.uint64).max() >= table_rows:
-            raise ValueError(f"has a sparse index outside its {table_rows} rows")
+            raise ArrayValueError(f"an array has a sparse index outside its {table_rows} rows")
         return SparseRows(values, np.sort(rows << 32 | np.arange(entries)))
 
     def check_steps_are_real(self) -> None:

@@ -7,10 +7,10 @@ from gpuopt import arrays
 from gpuopt.arrays import CPU, Array
 from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Engine, Job
+from gpuopt.errors import Naming
 from gpuopt.spec import table
 from gpuopt.spec.rule import Number, Rule, check_number
 from gpuopt.spec.table import GroupFlag
-from gpuopt.state.parameter import naming
 
 _ABSENT = table.SCALAR.pack(0, 0, 0)
 _UNCHECKED = ("grad_scale", "found_inf")
@@ -30,7 +30,7 @@ def host_value(name: str, number: Number) -> float:
 
 def _local(name: str, number: Array) -> Array:
     check_number(name, number)
-    with naming(name):
+    with Naming(name):
         return arrays.library_of(number).local(number)
 
 

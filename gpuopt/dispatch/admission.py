@@ -10,9 +10,10 @@ from gpuopt import arrays
 from gpuopt.arrays import Array, Shape, SparseRows, View
 from gpuopt.arrays.overlap import first_overlap, may_be_overwritten
 from gpuopt.backends.protocol import Place, Staged
+from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
 from gpuopt.spec import formats
 from gpuopt.state.entry import fit_entry
-from gpuopt.state.parameter import Parameter, naming
+from gpuopt.state.parameter import Parameter
 
 _WEIGHT = "weight"
 
@@ -26,7 +27,7 @@ class Admitted:
         self.param, self.place = param, place
         self.keys: Array | None = None
         self.order = param.order
-        with naming(f"the gradient of {param.name}"):
+        with Naming(f"the gradient of {param.name}"):
             self.grad, self.grad_view = self._checked_grad(grad)
         old_entry = old_entry or {}
         self.entry = fit_entry(param, old_entry)
@@ -47,7 +48,9 @@ class Admitted:
         param = self.param
         arrays.library_of(grad)
         if tuple(grad.shape) != param.shape:
-            raise ValueError(f"has shape {tuple(grad.shape)}, but the parameter has {param.shape}")
+            raise ArrayValueError(
+                f"an array has shape {tuple(grad.shape)}, but the parameter has {param.shape}"
+            )
         if rows := arrays.library_of(grad).sparse_rows(grad):
             self._check_sparse(rows)
             grad, self.keys = rows
@@ -57,7 +60,9 @@ class Admitted:
         view = arrays.library_of(grad).view(grad)
         self._grad_dtype = formats.kernel_grad_dtype(param.view.dtype, view.dtype)
         if view.device != param.view.device:
-            raise ValueError(f"is on {view.device}, but the parameter is on {param.view.device}")
+            raise ArrayValueError(
+                f"an array is on {view.device}, but the parameter is on {param.view.device}"
+            )
         return grad, view
 
     def _check_sparse(self, rows: SparseRows) -> None:
@@ -73,11 +78,11 @@ class Admitted:
                 "has one: put it in a group with weight_decay=0"
             )
         if param.local is not param.array:
-            raise TypeError("is sparse, which a DTensor's cannot be")
+            raise ArrayTypeError("an array is sparse, which a DTensor's cannot be")
         width = rows.values.shape[1]
         if param.format.state == formats.EIGHT_BIT and width % formats.SCALE_BLOCK:
-            raise ValueError(
-                f"has sparse rows of {width}, which would split the blocks of state_dtype='8bit'"
+            raise ArrayValueError(
+                f"an array has sparse rows of {width}, which would split the blocks of state_dtype='8bit'"
             )
 
     def stage(self, *, grad_is_aliased: bool) -> None:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, Buffer, Format
 from gpuopt.spec.rule import Rule
-from gpuopt.state.parameter import naming
 from gpuopt.trees import Tree
 
 __all__ = ["State", "init", "master_weights", "state_specs", "step"]
@@ -107,7 +107,7 @@ def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
     names, leaves, structure = _named_leaves(params)
     entries = []
     for name, param in zip(names, leaves, strict=True):
-        with naming(name):
+        with Naming(name):
             entries.append(_fresh_entry(rule, param, chosen))
     counts = jnp.zeros(len(leaves), jnp.int32)
     return State(
@@ -122,13 +122,21 @@ def _check_entry(
     needed = {key: (dtype, shape) for key, dtype, shape in buffers}
     row = math.prod(param.shape[1:]) if param.ndim > 1 else param.size
     if in_8bit and varying_axes(param) and (found != needed or row % formats.SCALE_BLOCK):
-        raise ValueError("is sharded in a way that splits the blocks of state_dtype='8bit'")
+        raise ArrayValueError(
+            "an array is sharded in a way that splits the blocks of state_dtype='8bit'"
+        )
     if found != needed:
-        raise ValueError(f"needs state {needed} for this rule, but has {found}")
+        raise ArrayValueError(f"an array needs state {needed} for this rule, but has {found}")
 
 
 def _leaf(
-    rule: Rule, options: Options, position: int, param: Any, grad: Any, entry: dict[str, Any]
+    rule: Rule,
+    options: Options,
+    position: int,
+    name: str,
+    param: Any,
+    grad: Any,
+    entry: dict[str, Any],
 ) -> tuple[calls.Leaf, list[str]]:
     """One parameter's operands, and the keys of its state among them."""
     format = _format(
@@ -138,12 +146,14 @@ def _leaf(
     _check_entry(buffers, entry, param, format.state == EIGHT_BIT)
     grad = jnp.asarray(grad)
     if grad.shape != param.shape:
-        raise ValueError(f"has shape {param.shape}, but its gradient has {grad.shape}")
-    with naming("has a gradient that"):
+        raise ArrayValueError(
+            f"an array has shape {param.shape}, but its gradient has {grad.shape}"
+        )
+    with Naming(f"the gradient of {name}"):
         grad = grad.astype(formats.kernel_grad_dtype(format.weight, grad.dtype.name))
     if extra := varying_axes(grad) - varying_axes(param):
-        raise ValueError(
-            f"is replicated over {set(extra)}, but its gradient is not: average it with pmean"
+        raise ArrayValueError(
+            f"an array is replicated over {set(extra)}, but its gradient is not: average it with pmean"
         )
     if missing := varying_axes(param) - varying_axes(grad):
         grad = jax.lax.pcast(grad, tuple(missing), to="varying")
@@ -173,15 +183,17 @@ def step(
         raise ValueError(
             f"state.counts must be int32[{len(weights)}], not {jax.typeof(state.counts)}"
         )
-    with naming("grads or state is not nested like params:"):
+    try:
         grads = jax.tree.map(_spread_none, grads, params, is_leaf=lambda grad: grad is None)
         gradients, entries = structure.flatten_up_to(grads), structure.flatten_up_to(state.entries)
+    except ValueError as error:
+        raise ValueError(f"grads or state is not nested like params: {error}") from error
     leaves, keys = [], []
     for position, (name, grad) in enumerate(zip(names, gradients, strict=True)):
         if grad is not None:
-            with naming(name):
+            with Naming(name):
                 leaf, own_keys = _leaf(
-                    rule, chosen, position, weights[position], grad, entries[position]
+                    rule, chosen, position, name, weights[position], grad, entries[position]
                 )
             leaves.append(leaf)
             keys.append(own_keys)

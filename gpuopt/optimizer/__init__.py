@@ -13,13 +13,14 @@ from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch.admission import check_disjoint
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import Request
+from gpuopt.errors import Naming
 from gpuopt.optimizer import npz
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
 from gpuopt.spec.rule import Number, Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry, load_entry
-from gpuopt.state.parameter import Group, Parameter, naming
+from gpuopt.state.parameter import Group, Parameter
 from gpuopt.trees import Structure, Tree
 
 
@@ -106,7 +107,7 @@ class State:
             kinds.discard(type(None))
         for k, leaf in enumerate(leaves if kinds else ()):
             if type(leaf) in kinds:
-                with naming(name + self.paths[k]):
+                with Naming(name + self.paths[k]):
                     leaves[k] = dlpack.view_of(leaf, writable=writable)
                 foreign.append(leaves[k])
         return leaves, foreign

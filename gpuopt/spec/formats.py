@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuopt.errors import ArrayTypeError, ArrayValueError
 from gpuopt.spec.rule import Rule, Slot
 
 EIGHT_BIT = "8bit"
@@ -118,9 +119,9 @@ def check_state_dtype(rule: Rule, state_dtype: str | None) -> None:
 
 
 def kernel_grad_dtype(weight: str, grad: str) -> str:
-    """The dtype in which kernels read such a gradient. The error reads on from an array's name."""
+    """The dtype in which kernels read such a gradient."""
     if grad not in PARAMETER_DTYPES or (grad in COMPLEX) != (weight in COMPLEX):
-        raise TypeError(f"has dtype {grad}, which does not suit {weight} weights")
+        raise ArrayTypeError(f"an array has dtype {grad}, which does not suit {weight} weights")
     if weight in FLOAT32_MATH:
         return grad if grad in FLOAT32_MATH else "float32"
     return weight
@@ -138,14 +139,16 @@ def holds_blocks(shape: tuple[int, ...], *, contiguous: bool, sharded: bool) -> 
 def choose_format(
     rule: Rule, dtype: str, state_dtype: str | None, master_weights: bool, *, blocks: bool
 ) -> Format:
-    """`blocks` comes from `holds_blocks`. The errors read on from the parameter's name."""
+    """`blocks` comes from `holds_blocks`."""
     if dtype not in PARAMETER_DTYPES:
-        raise TypeError(
-            f"has dtype {dtype}, but a parameter is one of {', '.join(PARAMETER_DTYPES)}"
+        raise ArrayTypeError(
+            f"an array has dtype {dtype}, but a parameter is one of {', '.join(PARAMETER_DTYPES)}"
         )
     if dtype not in FLOAT32_MATH:
         if rule.slots and state_dtype and (dtype, state_dtype) != ("complex64", "float32"):
-            raise ValueError(f"is {dtype}, which cannot have state_dtype={state_dtype!r}")
+            raise ArrayValueError(
+                f"an array is {dtype}, which cannot have state_dtype={state_dtype!r}"
+            )
         return Format(dtype, dtype, master=False)
     state = state_dtype or ("float32" if dtype == "float16" else dtype)
     if state not in accepted_states(rule.slots):

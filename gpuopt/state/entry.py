@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
+from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
 from gpuopt.rules import SGD
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.spec.rule import Slot
 from gpuopt.spec.table import NUMBER_DTYPES
-from gpuopt.state.parameter import Parameter, naming
+from gpuopt.state.parameter import Parameter
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -102,10 +103,12 @@ def checked_part(
     param: Parameter, key: str, value: Array, shape: Shape, as_bytes: bool
 ) -> tuple[Array, arrays.View]:
     """This rank's part of a state array, once its shape and kind of dtype are right."""
-    with naming(f"state {key!r} of {param.name}"):
+    with Naming(f"state {key!r} of {param.name}"):
         arrays.library_of(value)
         if tuple(value.shape) != shape:
-            raise ValueError(f"has shape {tuple(value.shape)}, but the parameter needs {shape}")
+            raise ArrayValueError(
+                f"an array has shape {tuple(value.shape)}, but the parameter needs {shape}"
+            )
         if getattr(value, "is_sparse", False):  # torch's SGD keeps sparse momentum.
             value = value.to_dense()
         local = param.local_part(value)
@@ -116,8 +119,8 @@ def checked_part(
         is_complex = param.view.dtype in formats.COMPLEX
         floats = formats.COMPLEX if is_complex else ("float64", *formats.FLOAT32_MATH)
         if view.dtype not in (("uint8",) if as_bytes else floats):
-            raise TypeError(
-                f"has dtype {view.dtype}, not {'uint8' if as_bytes else ' or '.join(floats)}"
+            raise ArrayTypeError(
+                f"an array has dtype {view.dtype}, not {'uint8' if as_bytes else ' or '.join(floats)}"
             )
     return local, view
 
@@ -127,7 +130,7 @@ def _bytes_after_a_cast(values: NDArray[Any]) -> NDArray[np.uint8]:
     with np.errstate(invalid="ignore"):
         whole = values.astype(np.uint8)
     if not np.array_equal(whole, values):
-        raise ValueError("has values that are not whole numbers from 0 to 255")
+        raise ArrayValueError("an array has values that are not whole numbers from 0 to 255")
     return whole
 
 
@@ -142,20 +145,20 @@ def _fit_count(param: Parameter, old: Mapping[str, Any], copy: bool) -> Array:
         count = 1
     if count is None:
         return param.library.zeros((), COUNT_DTYPE, param.view.device)
-    with naming(f"state 'step' of {param.name}"):
+    with Naming(f"state 'step' of {param.name}"):
         if not isinstance(count, Real):
             owner = arrays.library_of(count)
             count = owner.local(count)
             view = arrays.library_of(count).view(count)
             if view.size != 1:
-                raise ValueError(f"has shape {view.shape}, but must be one number")
+                raise ArrayValueError(f"an array has shape {view.shape}, but must be one number")
             in_place = view.device == param.view.device and view.writable and view.address
             in_place = in_place and view.address % view.itemsize == 0
             if in_place and view.dtype in NUMBER_DTYPES and not copy:
                 return old["step"]
             count = arrays.to_numpy(count).item()
         if not (0 <= float(count) < 2**53 and float(count).is_integer()):
-            raise ValueError(f"is {count}, but must be a whole number from 0")
+            raise ArrayValueError(f"an array is {count}, but must be a whole number from 0")
     return arrays.converted(np.array(float(count)), param.library, COUNT_DTYPE, param.view.device)
 
 

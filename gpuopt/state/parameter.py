@@ -1,11 +1,10 @@
 """A close look at one parameter: its memory, its format and arrays that pair with it."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
+from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.spec import formats
 from gpuopt.spec.formats import Buffer
 from gpuopt.spec.rule import Number, Rule
@@ -21,15 +20,6 @@ class Group(NamedTuple):
     master_weights: bool = False
 
 
-@contextlib.contextmanager
-def naming(subject: str) -> Iterator[None]:
-    """Puts `subject` before the message of an error that reads on from it."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"{subject} {error}") from error
-
-
 def is_under_fsdp1(array: Array) -> bool:
     """FSDP1's shards are plain flat tensors, known only by this mark."""
     return getattr(array, "_fsdp_flattened", False)
@@ -38,7 +28,7 @@ def is_under_fsdp1(array: Array) -> bool:
 class Parameter:
     def __init__(self, name: str, array: Array, group: Group) -> None:
         self.name, self.array, self.rule = name, array, group.rule
-        with naming(name):
+        with Naming(name):
             self._owner = arrays.library_of(array)
             self.local = self._owner.local(array)
             self.library = arrays.library_of(self.local)
@@ -62,9 +52,11 @@ class Parameter:
             if is_under_fsdp1(array):
                 _check_fsdp1_can_save(self.format)
             if not self.view.writable:
-                raise ValueError("is read-only, but a step updates it in place")
+                raise ArrayValueError("an array is read-only, but a step updates it in place")
             if dense_order is None and _overlaps_itself(self.view):
-                raise ValueError("has elements that overlap in memory, as after a broadcast")
+                raise ArrayValueError(
+                    "an array has elements that overlap in memory, as after a broadcast"
+                )
 
     def local_part(self, value: Array) -> Array:
         return self._owner.local_like(value, self.array)
@@ -105,8 +97,8 @@ def _overlaps_itself(view: arrays.View) -> bool:
 def _check_fsdp1_can_save(format: formats.Format) -> None:
     """It gathers state as arrays of one dtype, each with an element for each weight."""
     if format.master and (format.weight, format.state) != ("float16", "float32"):
-        raise ValueError(
-            f"is under FSDP1, which cannot save master_weights for {format.weight} weights with "
+        raise ArrayValueError(
+            f"an array is under FSDP1, which cannot save master_weights for {format.weight} weights with "
             f"{format.state} state: use FSDP2, or float32 weights with FSDP1's mixed precision"
         )
 
@@ -116,7 +108,7 @@ def _check_cuts_keep_blocks(shape: Shape, cuts: dict[int, int]) -> None:
     for dim, parts in cuts.items():
         block = formats.SCALE_BLOCK * (parts if dim == last else 1)
         if dim > 0 and shape[last] % block:
-            raise ValueError(
-                f"of shape {shape} is cut into {parts} along dimension {dim}, which would split "
+            raise ArrayValueError(
+                f"an array of shape {shape} is cut into {parts} along dimension {dim}, which would split "
                 f"the blocks of {formats.SCALE_BLOCK} in state_dtype='8bit': use 'bfloat16' for it"
             )

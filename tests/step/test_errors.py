@@ -250,3 +250,9 @@ def test_an_array_made_read_only_later_is_refused(backend):
 def test_another_rules_variant_is_refused_in_a_group():
     with pytest.raises(ValueError, match="SGD has no option eps_inside_sqrt"):
         gpuopt.optim.SGD([{"params": [CPU.param([1.0])], "eps_inside_sqrt": True}])
+
+
+def test_a_stray_error_is_not_blamed_on_a_parameter(monkeypatch):
+    monkeypatch.setattr("gpuopt.spec.formats.holds_blocks", None)
+    with pytest.raises(TypeError, match=r"^'NoneType' object is not callable"):
+        gpuopt.Optimizer(rules.SGD(), [np.ones(3)])
