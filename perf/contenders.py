@@ -99,7 +99,7 @@ class Contender:
             entry["exp_avg"].fill_(1e-39)
             entry["exp_avg_sq"].fill_(1e-39)
 
-    def streams(self) -> list[list[Tensor]]:
+    def arrays_moved(self) -> list[list[Tensor]]:
         """For each parameter: its gradient, then all that a step reads and writes."""
         states = (self.optimizer.state.get(p, {}) for p in self.params)
         return [
@@ -108,10 +108,10 @@ class Contender:
         ]
 
 
-def bytes_moved(streams: Sequence[Sequence[Tensor]], grad_reads: int) -> int:
+def bytes_moved(arrays_moved: Sequence[Sequence[Tensor]], grad_reads: int) -> int:
     """The least that a step on these arrays can move."""
     total = 0.0
-    for grad, *written in streams:
+    for grad, *written in arrays_moved:
         values = grad._values() if grad.is_sparse else grad
         total += (
             grad_reads * values.nbytes
@@ -146,7 +146,9 @@ class ByteMover:
     def __init__(self, ours: Contender) -> None:
         self._ours = ours
         if ours.device == "cuda":
-            self._buffers = torch.ones(2, bytes_moved(ours.streams(), 1) // 512 * 64, device="cuda")
+            self._buffers = torch.ones(
+                2, bytes_moved(ours.arrays_moved(), 1) // 512 * 64, device="cuda"
+            )
 
     def prepare(self) -> None:
         self._ours.prepare()
@@ -157,7 +159,7 @@ class ByteMover:
                         min(self._PIECE_BYTES, arrays[0].nbytes - at) // 4,
                         *(x.data_ptr() + at for x in arrays),
                     ]
-                    for arrays in self._ours.streams()
+                    for arrays in self._ours.arrays_moved()
                     for at in range(0, arrays[0].nbytes, self._PIECE_BYTES)
                 ]
             )

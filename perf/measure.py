@@ -183,8 +183,10 @@ def measure(
         result.peak_mb = _peak_mb(timed, device)
         _profile(timed, device, result)
         if isinstance(timed, ByteMover) or result.name.startswith(("gpuopt", "torch fused")):
-            streams = (timed if isinstance(timed, Contender) else first).streams()
+            arrays_moved = (timed if isinstance(timed, Contender) else first).arrays_moved()
             result.gb_per_s = (
-                bytes_moved(streams, 1 + ("max_grad_norm" in case.arguments)) / result.step_ms / 1e6
+                bytes_moved(arrays_moved, 1 + ("max_grad_norm" in case.arguments))
+                / result.step_ms
+                / 1e6
             )
     return [result for result, _ in entrants]

@@ -21,7 +21,7 @@ _FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "bf16": (torch.bfloat16, {}),
     "8-bit": (torch.bfloat16, {"state_dtype": "8bit"}),
 }
-_TUNINGS = [Tuning(warps, streaming) for warps in (4, 8, 2) for streaming in (False, True)]
+_TUNINGS = [Tuning(warps, evict_first) for warps in (4, 8, 2) for evict_first in (False, True)]
 _CHUNKS = (extension.native.CHUNK_SIZE, 2048, 8192, 16384)
 _STEPS_PER_SAMPLE = 8
 
@@ -79,7 +79,7 @@ def _write(rows: list[dict[str, Any]], out: Path) -> None:
     cells = [[f"{x:.3f}" if isinstance(x, float) else x for x in row.values()] for row in ranked]
     (out / "sweep.md").write_text(
         f"Fastest over all formats: {best['backend']} with Tuning(warps={best['warps']}, "
-        f"streaming={best['streaming']}) and chunks of {best['chunk']}. "
+        f"evict_first={best['evict_first']}) and chunks of {best['chunk']}. "
         "docs/development.md says where these are set.\n\n"
         + markdown.table("Backend; Warps; Evict first; Chunk; fp32 ms; bf16 ms; 8-bit ms", cells)
     )

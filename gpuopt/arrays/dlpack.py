@@ -59,8 +59,8 @@ def view_of(array: Array, *, writable: bool) -> Array:
         )
     if writable and not exported.is_writable:
         raise ArrayValueError(
-            "an array is read-only, or exported by DLPack before 1.0, which cannot say that it is writable. "
-            "For immutable arrays, see gpuopt.jax"
+            "an array is read-only, or exported by DLPack before 1.0, which cannot say that it is "
+            "writable. For immutable arrays, see gpuopt.jax"
         )
     return view.view(numpy_dtype("bfloat16")) if exported.is_bfloat16 else view
 

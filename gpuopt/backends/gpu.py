@@ -41,7 +41,7 @@ class Tuning(NamedTuple):
     """Launch parameters. Only `python -m perf sweep` varies them, on scratch tensors."""
 
     warps: int = 4
-    streaming: bool = False  # Marks bulk loads and stores as evict-first.
+    evict_first: bool = False  # Marks bulk loads and stores as evict-first.
 
 
 class GpuBackend(Backend):

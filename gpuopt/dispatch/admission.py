@@ -82,7 +82,8 @@ class Admitted:
         width = rows.values.shape[1]
         if param.format.state == formats.EIGHT_BIT and width % formats.SCALE_BLOCK:
             raise ArrayValueError(
-                f"an array has sparse rows of {width}, which would split the blocks of state_dtype='8bit'"
+                f"an array has sparse rows of {width}, which would split the blocks of "
+                "state_dtype='8bit'"
             )
 
     def stage(self, *, grad_is_aliased: bool) -> None:

@@ -153,7 +153,8 @@ def _leaf(
         grad = grad.astype(formats.kernel_grad_dtype(format.weight, grad.dtype.name))
     if extra := varying_axes(grad) - varying_axes(param):
         raise ArrayValueError(
-            f"an array is replicated over {set(extra)}, but its gradient is not: average it with pmean"
+            f"an array is replicated over {set(extra)}, but its gradient is not: "
+            "average it with pmean"
         )
     if missing := varying_axes(param) - varying_axes(grad):
         grad = jax.lax.pcast(grad, tuple(missing), to="varying")

@@ -120,7 +120,8 @@ def checked_part(
         floats = formats.COMPLEX if is_complex else ("float64", *formats.FLOAT32_MATH)
         if view.dtype not in (("uint8",) if as_bytes else floats):
             raise ArrayTypeError(
-                f"an array has dtype {view.dtype}, not {'uint8' if as_bytes else ' or '.join(floats)}"
+                f"an array has dtype {view.dtype}, "
+                f"not {'uint8' if as_bytes else ' or '.join(floats)}"
             )
     return local, view
 

@@ -98,8 +98,9 @@ def _check_fsdp1_can_save(format: formats.Format) -> None:
     """It gathers state as arrays of one dtype, each with an element for each weight."""
     if format.master and (format.weight, format.state) != ("float16", "float32"):
         raise ArrayValueError(
-            f"an array is under FSDP1, which cannot save master_weights for {format.weight} weights with "
-            f"{format.state} state: use FSDP2, or float32 weights with FSDP1's mixed precision"
+            f"an array is under FSDP1, which cannot save master_weights for {format.weight} "
+            f"weights with {format.state} state: use FSDP2, or float32 weights with FSDP1's mixed "
+            "precision"
         )
 
 
@@ -109,6 +110,7 @@ def _check_cuts_keep_blocks(shape: Shape, cuts: dict[int, int]) -> None:
         block = formats.SCALE_BLOCK * (parts if dim == last else 1)
         if dim > 0 and shape[last] % block:
             raise ArrayValueError(
-                f"an array of shape {shape} is cut into {parts} along dimension {dim}, which would split "
-                f"the blocks of {formats.SCALE_BLOCK} in state_dtype='8bit': use 'bfloat16' for it"
+                f"an array of shape {shape} is cut into {parts} along dimension {dim}, which "
+                f"would split the blocks of {formats.SCALE_BLOCK} in state_dtype='8bit': "
+                "use 'bfloat16' for it"
             )

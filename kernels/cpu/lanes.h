@@ -116,7 +116,7 @@ GPUOPT_INLINE Floats pick(Floats a, Floats b, Words from) {
 // `store_shorts` takes 16 words that already fit 16 bits. `unzip_bytes` puts the even bytes and
 // then the odd ones into the high byte of successive 16-bit halves.
 #if defined(GPUOPT_X86) && GPUOPT_VECTOR_BYTES == 32
-GPUOPT_INLINE Shorts narrow(Words x) {
+GPUOPT_INLINE Shorts to_shorts(Words x) {
   return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(Integers(x)),
                                  _mm256_extracti128_si256(Integers(x), 1)));
 }
@@ -147,10 +147,10 @@ GPUOPT_INLINE Words max_of_lanes(Words x) {
   return max(x, Words(_mm256_shuffle_epi32(Integers(x), 0xB1)));
 }
 #else
-GPUOPT_INLINE Shorts narrow(Words x) { return __builtin_convertvector(x, Shorts); }
+GPUOPT_INLINE Shorts to_shorts(Words x) { return __builtin_convertvector(x, Shorts); }
 
 GPUOPT_INLINE void store_shorts(char* address, const Words (&x)[16 / kWidth]) {
-  for (int j = 0; j < 16 / kWidth; ++j) store(address + j * sizeof(Shorts), narrow(x[j]));
+  for (int j = 0; j < 16 / kWidth; ++j) store(address + j * sizeof(Shorts), to_shorts(x[j]));
 }
 
 GPUOPT_INLINE Words join_halves(Words low, Words high) {
@@ -177,7 +177,7 @@ GPUOPT_INLINE bool any_above(Words x, u32 limit) { return max_of_lanes(x)[0] > l
 
 #ifdef GPUOPT_X86
 GPUOPT_INLINE Floats from_half(Shorts x) { return GPUOPT_X86(cvtph_ps)(HalfIntegers(x)); }
-GPUOPT_INLINE Floats from_half(Words x) { return from_half(narrow(x)); }
+GPUOPT_INLINE Floats from_half(Words x) { return from_half(to_shorts(x)); }
 GPUOPT_INLINE Words to_half(Floats x) {
   return widen(Shorts(GPUOPT_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)));
 }

@@ -89,8 +89,9 @@ void update_fixed_format(const Span& span, Variant, const Prepared& prepared) {
 }
 
 // Visits the two halves of a run of blocks by turns. One core draws more from memory with more
-// streams in flight: 10% more for SGD and 2% for Adam on Zen 3, where software prefetch only lost.
-GPUOPT_INLINE i64 in_two_streams(i64 turn, i64 blocks) {
+// runs of addresses in flight: 10% more for SGD and 2% for Adam on Zen 3, where software prefetch
+// only lost.
+GPUOPT_INLINE i64 from_both_halves(i64 turn, i64 blocks) {
   return (turn >> 1) + (turn & 1) * ((blocks + 1) >> 1);
 }
 
@@ -103,7 +104,7 @@ void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
   const u32 flags = prepared.flags;
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);
   for (i64 turn = 0; turn < span.blocks; ++turn) {
-    const i64 first = (F::kSlots < 3 ? in_two_streams(turn, span.blocks) : turn) * kBlockBytes;
+    const i64 first = (F::kSlots < 3 ? from_both_halves(turn, span.blocks) : turn) * kBlockBytes;
     GPUOPT_UNROLL
     for (i64 at = first; at < first + kBlockBytes; at += sizeof(V)) {
       V s[kMaxSlots] = {};
@@ -147,7 +148,7 @@ template <Dtype kDtype>
 double sum_of_squares_as(const char* values, i64 blocks) {
   Doubles sums[kDoublesPerBlock] = {};
   for (i64 block = 0; block < blocks; ++block) {
-    const char* source = values + in_two_streams(block, blocks) * kScaleBlock * bytes_of(kDtype);
+    const char* source = values + from_both_halves(block, blocks) * kScaleBlock * bytes_of(kDtype);
     Floats decoded[2][kPairsPerBlock];
     if (bytes_of(kDtype) == 2) {
       GPUOPT_UNROLL

@@ -7,7 +7,7 @@
 
 #include "lanes.h"
 
-#include "../formats.h"
+#include "../encodings.h"
 #include "../noise.h"
 
 namespace gpuopt::cpu {

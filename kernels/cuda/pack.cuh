@@ -3,11 +3,11 @@
 
 #include "lanes.cuh"
 
-#include "../formats.h"
+#include "../encodings.h"
 
 // Marks bulk data as evict-first. `python -m perf sweep` measures both settings.
-#ifndef GPUOPT_STREAMING
-#define GPUOPT_STREAMING 0
+#ifndef GPUOPT_EVICT_FIRST
+#define GPUOPT_EVICT_FIRST 0
 #endif
 
 namespace gpuopt::cuda {
@@ -25,13 +25,13 @@ GPUOPT_INLINE T* global(i64 address) {
 
 template <class T>
 GPUOPT_INLINE T read(const char* address) {
-  return GPUOPT_STREAMING ? __ldcs(reinterpret_cast<const T*>(address))
-                          : *reinterpret_cast<const T*>(address);
+  return GPUOPT_EVICT_FIRST ? __ldcs(reinterpret_cast<const T*>(address))
+                            : *reinterpret_cast<const T*>(address);
 }
 
 template <class T>
 GPUOPT_INLINE void write(char* address, T value) {
-  if (GPUOPT_STREAMING) {
+  if (GPUOPT_EVICT_FIRST) {
     __stcs(reinterpret_cast<T*>(address), value);
   } else {
     *reinterpret_cast<T*>(address) = value;
@@ -40,7 +40,7 @@ GPUOPT_INLINE void write(char* address, T value) {
 
 #ifdef __CUDACC__
 // Spelled out, because for sm_100 the compiler splits plain vector accesses into words.
-#if GPUOPT_STREAMING
+#if GPUOPT_EVICT_FIRST
 #define GPUOPT_ACCESS ".global.cs"
 #else
 #define GPUOPT_ACCESS ".global"

@@ -30,7 +30,7 @@ def kernel_name(kernel: Kernel) -> str:
 
 
 def macros(tuning: Tuning) -> tuple[str, ...]:
-    return f"-DGPUOPT_THREADS={32 * tuning.warps}", f"-DGPUOPT_STREAMING={tuning.streaming:d}"
+    return f"-DGPUOPT_THREADS={32 * tuning.warps}", f"-DGPUOPT_EVICT_FIRST={tuning.evict_first:d}"
 
 
 def compile_kernel(name: str, architecture: str, tuning: Tuning) -> tuple[bytes, str]:

@@ -92,7 +92,7 @@ def _arithmetic(dtype: str) -> Any:
 
 
 def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateConstants:
-    threads, eviction = 32 * tuning.warps, "evict_first" if tuning.streaming else ""
+    threads, eviction = 32 * tuning.warps, "evict_first" if tuning.evict_first else ""
     slots = variant.formula.slots
     weight, grad, state = (_STORED[name] for name in (variant.weight, variant.grad, variant.state))
     master = tl.float32 if variant.weight == "float16" else tl.uint16

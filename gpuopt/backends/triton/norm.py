@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory, sparse
+from gpuopt.backends.triton import encodings, memory, sparse
 from gpuopt.backends.triton.memory import ROW, SETTINGS, pointers, read, start_of
 
 
@@ -22,12 +22,12 @@ def _add_dense(
     grad, weight = read(row + ROW.grad, tl.int64), read(row + ROW.norm_weight, tl.float64)
     while (first + N <= end) & (grad % 16 == 0):
         x = tl.load(pointers(grad, first, V.grad, N, 128 // V.grad.primitive_bitwidth))
-        sums = _add_squares(sums, formats.decode(x), weight)
+        sums = _add_squares(sums, encodings.decode(x), weight)
         first += N
     while first < end:
         live = tl.arange(0, N) < tl.minimum(end - first, N).to(tl.int32)
         x = tl.load(pointers(grad, first, V.grad, N, 1), live, 0)
-        sums = _add_squares(sums, formats.decode(x), weight)
+        sums = _add_squares(sums, encodings.decode(x), weight)
         first += N
     return sums
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory
+from gpuopt.backends.triton import encodings, memory
 from gpuopt.backends.triton.formula import Step
 from gpuopt.backends.triton.memory import GROUP, PREPARED, ROW, SETTINGS, read, read_scalar, write
 
@@ -65,8 +65,8 @@ def prepare(
 
     out = prepared + r * PREPARED.bytes
     _write_coefficients(out, 0, (grad_factor, l2, shrink), step.in_float64, live)
-    key = formats.mix(
-        read(row + ROW.seed, tl.uint32) + formats.mix(count.to(tl.int64).to(tl.uint32))
+    key = encodings.mix(
+        read(row + ROW.seed, tl.uint32) + encodings.mix(count.to(tl.int64).to(tl.uint32))
     )
     write(out + PREPARED.key, tl.uint32, key, live)
     formula, flags = read(group + GROUP.formula, tl.int32), tl.where(l2 != 0, memory.L2, 0) | skip

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory
+from gpuopt.backends.triton import encodings, memory
 from gpuopt.backends.triton.memory import ROW, read
 
 
@@ -49,7 +49,7 @@ def sum_of_run(
     k = begin
     while k < end:
         first = (read(keys + 8 * k, tl.int64) & 0x7FFFFFFF) * width + column
-        total += formats.decode(
+        total += encodings.decode(
             tl.load(memory.pointers(values, first, V.grad, V.threads, 1), live, 0)
         )
         k += 1

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import formats, memory, sparse
+from gpuopt.backends.triton import encodings, memory, sparse
 from gpuopt.backends.triton.formula import Coefficients, apply
 from gpuopt.backends.triton.memory import PREPARED, ROW, pointers, read
 
@@ -93,7 +93,7 @@ def _store_scales(
     if T.masked:
         live &= _mask(count, T.size // T.vector, T.vector)
     at = (address + (first >> 5)).to(tl.pointer_type(tl.uint8)) + holder // HOLDERS
-    tl.store(at, formats.repeat(scales.to(tl.uint8), HOLDERS), live)
+    tl.store(at, encodings.repeat(scales.to(tl.uint8), HOLDERS), live)
 
 
 @triton.jit
@@ -106,9 +106,9 @@ def _load_state(
         stored = _load(at.slots[k], first, count, V.state, T)
         if V.state == tl.uint8:
             scales = _load(at.scales[k], first >> 5, count, tl.uint8, T, 32)
-            state += (formats.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
+            state += (encodings.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
         else:
-            state += (formats.decode(stored),)
+            state += (encodings.decode(stored),)
     return state
 
 
@@ -124,13 +124,15 @@ def _store_state(
 ) -> None:
     SLOTS: tl.constexpr = V.slots
     for k in tl.static_range(SLOTS):
-        noise = formats.noise(drawn, 1 + k)
+        noise = encodings.noise(drawn, 1 + k)
         if V.state == tl.uint8:
-            codes, scales = formats.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
+            codes, scales = encodings.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
             _store(at.slots[k], first, count, codes, tl.uint8, T)
             _store_scales(at.scales[k], first, count, scales, T)
         else:
-            _store(at.slots[k], first, count, formats.encode(state[k], V.state, noise), V.state, T)
+            _store(
+                at.slots[k], first, count, encodings.encode(state[k], V.state, noise), V.state, T
+            )
 
 
 @triton.jit
@@ -146,18 +148,18 @@ def _update_tile(
     """Updates T.size elements from `first`, or `count` of them in a masked tile."""
     weight = _load(at.weight, first, count, V.weight, T)
     if V.has_master:
-        w = formats.join_master(weight, _load(at.master, first, count, V.master, T))
+        w = encodings.join_master(weight, _load(at.master, first, count, V.master, T))
     else:
-        w = formats.decode(weight)
+        w = encodings.decode(weight)
     w, state = apply(w, g, _load_state(at, first, count, V, T), c, V)
 
-    counters = tl.arange(0, T.size).to(tl.uint32) * formats.INDEX_STRIDE
-    drawn = formats.draw(counters + (first.to(tl.uint32) * formats.INDEX_STRIDE + c.key), g)
+    counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
+    drawn = encodings.draw(counters + (first.to(tl.uint32) * encodings.INDEX_STRIDE + c.key), g)
     if V.has_master:
-        rounded, master = formats.split_master(w, V.weight)
+        rounded, master = encodings.split_master(w, V.weight)
         _store(at.master, first, count, master, V.master, T)
     else:
-        rounded = formats.encode(w, V.weight, formats.noise(drawn, 0))
+        rounded = encodings.encode(w, V.weight, encodings.noise(drawn, 0))
     _store(at.weight, first, count, rounded, V.weight, T)
     _store_state(at, first, count, state, drawn, V, T)
 
@@ -175,7 +177,7 @@ def _update_tiles(
 ) -> tl.tensor:
     """Returns where it stopped: an unmasked tile leaves the tail."""
     while first + (1 if T.masked else T.size) <= end:
-        g = formats.decode(_load(grad, first, end - first, V.grad, GRAD_TILE))
+        g = encodings.decode(_load(grad, first, end - first, V.grad, GRAD_TILE))
         _update_tile(at, c, g, first, end - first, V, T)
         first += T.size
     return first
