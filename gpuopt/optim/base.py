@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from gpuopt import extension, rules
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import Request
-from gpuopt.optim import checkpoints, groups
+from gpuopt.optim import checkpoints, groups, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
 from gpuopt.options import Keywords, Options, options_from
@@ -37,7 +37,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         carried = {}
         if isinstance(given, Iterable) and not isinstance(given, torch.Tensor):
             given = list(given)
-            carried = groups.keywords_in(given)
+            carried = keywords.keywords_in(given)
         chosen = options_from(type(self).__name__, {**carried, **options})
         check_clip_group(chosen.clip_group)
         fields = groups.field_names(self.rule_type)
@@ -50,7 +50,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _start_afresh(self, options: Options) -> None:
         self._dispatcher = Dispatcher()
-        self._groups = groups.GroupReader(self.rule_type, options)
+        self._keeper = keywords.OptionsKeeper(options)
+        self._groups = groups.GroupReader(self.rule_type, self._keeper)
         self._shared_norms = SharedNormCache()
         self._handover = Handover()
         self._sparse_dims: dict[torch.Tensor, int] = {}
@@ -72,22 +73,23 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._reconciled_groups()
 
     def _reconciled_groups(self) -> list[dict[str, Any]]:
-        self._groups.reconcile(self.param_groups, self.defaults)
+        self._keeper.reconcile(self.param_groups, self.defaults)
         return self.param_groups
 
     @property
     def options(self) -> Options:
-        return self._groups.options
+        return self._keeper.options
 
     @options.setter
     def options(self, options: Options) -> None:
-        self._groups.set_options(options, self.param_groups, self.defaults)
+        self._groups.forget()
+        self._keeper.set_options(options, self.param_groups, self.defaults)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._reconciled_groups()
         if isinstance(param_group, dict):
-            groups.drop_placeholders(param_group)
-            groups.check_whole_optimizer_keys(param_group, self.options)
+            keywords.drop_placeholders(param_group)
+            keywords.check_whole_optimizer_keys(param_group, self.options)
             groups.check_new_group(self.rule_type, self.defaults | param_group)
         super().add_param_group(param_group)
         self._reconciled_groups()

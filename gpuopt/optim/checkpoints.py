@@ -16,7 +16,8 @@ from torch.utils._pytree import tree_map_only
 
 from gpuopt import rules
 from gpuopt.optim import groups
-from gpuopt.optim.groups import KEYWORDS, flags_torch_lacks, is_placeholder
+from gpuopt.optim.groups import flags_torch_lacks
+from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
@@ -87,7 +88,7 @@ def loaded_groups(
             for key, value in saved.items()
             if key not in ("params", _DEFAULT_SEED, *KEYWORDS)
         }
-        groups.drop_placeholders(taken)
+        drop_placeholders(taken)
         if rule_type is rules.AdamW and not taken.get("decoupled_weight_decay"):
             # Before 2.6, torch's AdamW saved no such flag. Without decay it is moot.
             moot = "decoupled_weight_decay" not in taken or not taken.get("weight_decay")

@@ -10,25 +10,15 @@ from typing import Any
 
 import torch
 
+from gpuopt.optim.keywords import FORMAT_KEYS, KEYWORDS, OptionsKeeper
 from gpuopt.options import Options
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_number
 from gpuopt.state.parameter import Group, Parameter
 
-# Keywords that hold for a whole optimizer. Every group repeats them, and so does `defaults`.
-WHOLE_OPTIMIZER = ("backend", "max_grad_norm", "clip_group", "seed")
-FORMAT_KEYS = ("state_dtype", "master_weights")
-KEYWORDS = (*WHOLE_OPTIMIZER, *FORMAT_KEYS)
-_UNSET = Options()
-
 
 def field_names(rule_type: type[Rule]) -> list[str]:
     return [field.name for field in dataclasses.fields(rule_type)]
-
-
-def is_placeholder(value: Any) -> bool:
-    """`{}` stands in a state dict for a value that is left out. See checkpoints.py."""
-    return isinstance(value, dict) and not value
 
 
 @functools.cache
@@ -54,29 +44,6 @@ def defaults_of(
     return defaults | {key: getattr(options, key) for key in FORMAT_KEYS if getattr(options, key)}
 
 
-def keywords_in(params: Sequence[Any]) -> dict[str, Any]:
-    """The whole-optimizer keywords that come with another optimizer's groups."""
-    if not params or not all(isinstance(group, dict) for group in params):
-        return {}
-    return {
-        key: params[0][key]
-        for key in WHOLE_OPTIMIZER
-        if all(key in group and not is_placeholder(group[key]) for group in params)
-    }
-
-
-def drop_placeholders(group: dict[str, Any]) -> None:
-    for key in (*KEYWORDS, *TEXTBOOK_FLAGS):
-        if is_placeholder(group.get(key)):
-            del group[key]
-
-
-def has_own_encodings(group: Mapping[str, Any]) -> bool:
-    """Whether the group asks for state under keys that torch never saves."""
-    state_dtype = formats.state_dtype_name(group.get("state_dtype"))
-    return bool(group.get("master_weights")) or state_dtype == formats.EIGHT_BIT
-
-
 def rule_of(rule_type: type[Rule], group: Mapping[str, Any]) -> Rule:
     """Without the rate, which a finished scheduler may have left below zero."""
     values = {
@@ -98,16 +65,6 @@ def read_group(rule_type: type[Rule], group: Mapping[str, Any], size: int) -> Gr
     options = Options(**{key: group[key] for key in FORMAT_KEYS if key in group})
     formats.check_state_dtype(rule, options.state_dtype)
     return Group(rule, group["lr"], size, options.state_dtype, options.master_weights)
-
-
-def _only_for_the_whole(key: str) -> ValueError:
-    return ValueError(f"{key} can only be set for the whole optimizer, not in one group")
-
-
-def check_whole_optimizer_keys(group: Mapping[str, Any], options: Options) -> None:
-    for key in WHOLE_OPTIMIZER:
-        if key in group and group[key] != getattr(options, key):
-            raise _only_for_the_whole(key)
 
 
 def check_new_group(rule_type: type[Rule], group: Mapping[str, Any]) -> None:
@@ -139,73 +96,19 @@ def check_hints(group: Mapping[str, Any], *, is_adam: bool) -> None:
 
 
 class GroupReader:
-    """Holds the options, keeps the groups and `defaults` in agreement with them, and reads rules.
+    """Rebuilds a group's rule only when something other than its rate has changed."""
 
-    Wrappers that forward attributes share this one object.
-    """
-
-    def __init__(self, rule_type: type[Rule], options: Options) -> None:
-        self.options = options
-        self._rule_type = rule_type
+    def __init__(self, rule_type: type[Rule], keeper: OptionsKeeper) -> None:
+        self._rule_type, self._keeper = rule_type, keeper
         self._own_keys = [*KEYWORDS, *TEXTBOOK_FLAGS]
         others = {*field_names(rule_type), "differentiable"} - {"lr", *self._own_keys}
         self._keys = [*self._own_keys, *others]
         self._known: dict[int, tuple[list[Any], Group]] = {}
-        self._last_groups: list[dict[str, Any]] = []
-        self._replaced: dict[str, Any] = {}  # Keywords' values before this step's `set_options`.
 
-    def set_options(
-        self, options: Options, param_groups: Sequence[dict[str, Any]], defaults: dict[str, Any]
-    ) -> None:
-        for key in WHOLE_OPTIMIZER:
-            if getattr(options, key) != getattr(self.options, key):
-                # ZeRO will write its own copy of the old value back before the next step.
-                self._replaced.setdefault(key, getattr(self.options, key))
-                for group in param_groups:
-                    if key in group:
-                        group[key] = getattr(options, key)
-        self.options = options
+    def forget(self) -> None:
         self._known.clear()
-        self.reconcile(param_groups, defaults)
-
-    def reconcile(self, param_groups: Sequence[dict[str, Any]], defaults: dict[str, Any]) -> None:
-        """Takes over a keyword that was written into every group, and fills in missing ones."""
-        self._restore_formats(param_groups)
-        for key in WHOLE_OPTIMIZER:
-            self._follow(key, param_groups)
-            value = getattr(self.options, key)
-            shown = key in defaults or any(key in group for group in param_groups)
-            if key == "seed":  # A checkpoint holds the seed if its groups do.
-                shown = shown or any(map(has_own_encodings, param_groups))
-            # A process group cannot be copied or saved, as groups often are.
-            if isinstance(value, str | Real | None) and (shown or value != getattr(_UNSET, key)):
-                for group in (defaults, *param_groups):
-                    group[key] = value
-            else:
-                defaults.pop(key, None)
-
-    def _restore_formats(self, param_groups: Sequence[dict[str, Any]]) -> None:
-        """A wrapper that inherits torch's loader swaps in saved groups, which have no formats."""
-        last = {id(group["params"]): group for group in self._last_groups}
-        for group in param_groups:
-            drop_placeholders(group)
-            replaced = last.get(id(group["params"]), group)
-            for key in FORMAT_KEYS:
-                if key in replaced:
-                    group.setdefault(key, replaced[key])
-        self._last_groups = list(param_groups)
-
-    def _follow(self, key: str, param_groups: Sequence[Mapping[str, Any]]) -> None:
-        current = getattr(self.options, key)
-        familiar = current, self._replaced.get(key, current)
-        new = [group[key] for group in param_groups if group.get(key, current) not in familiar]
-        if new:
-            if new != [new[0]] * len(param_groups):
-                raise _only_for_the_whole(key)
-            self.options = dataclasses.replace(self.options, **{key: new[0]})
 
     def read(self, param_groups: Sequence[dict[str, Any]], defaults: dict[str, Any]) -> list[Group]:
-        """Rebuilds a group's rule only when something other than its rate has changed."""
         groups, reconciled = [], False
         for index, group in enumerate(param_groups):
             values, size = list(map(group.get, self._keys)), len(group["params"])
@@ -213,8 +116,7 @@ class GroupReader:
             if known is None or not all(map(operator.is_, values, known[0])):
                 own = values[: len(self._own_keys)]
                 if not reconciled and (known is None or not all(map(operator.is_, own, known[0]))):
-                    self.reconcile(param_groups, defaults)
-                    self._replaced.clear()
+                    self._keeper.reconcile_for_a_step(param_groups, defaults)
                     values, reconciled = list(map(group.get, self._keys)), True
                 # Betas may change in place, so a list is kept as a copy, which never matches.
                 values = [list(value) if isinstance(value, list) else value for value in values]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from gpuopt import rules
-from gpuopt.optim.groups import field_names, is_placeholder, torch_arguments
+from gpuopt.optim.groups import field_names, torch_arguments
+from gpuopt.optim.keywords import is_placeholder
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule
 
 # Keys that say nothing of the rule, and that older releases of torch did not save.
