@@ -144,7 +144,7 @@ class TorchLibrary(Library):
         if values.dim() != 2:
             values = values.reshape(entries, math.prod(values.shape[1:]))
         # On the host NumPy is several times quicker with arrays this small.
-        coordinates = indices if grad.is_cuda else indices.numpy()
+        coordinates = indices if grad.is_cuda else np.from_dlpack(indices)
         rows = coordinates[0] if leading else coordinates.sum(0)
         for k in range(1, len(leading)):
             rows = rows * leading[k] + coordinates[k]

@@ -55,7 +55,8 @@ def restore(
             f"the checkpoint is of {saved['rule']}, but this optimizer is {type(own).__name__}"
         )
     check_same_variant(vars(own), saved["hyperparameters"])
-    for path in sorted(saved["state"].keys() ^ set(paths)):
+    if unmatched := saved["state"].keys() ^ set(paths):
+        path = min(unmatched)
         raise ValueError(
             f"params{path} is only in the {'optimizer' if path in paths else 'checkpoint'}"
         )

@@ -55,20 +55,21 @@ def write_masters(
     entry_of: Callable[[int], Entry],
 ) -> None:
     """Checks every value before it sets any. A value of None leaves its parameter alone."""
-    ready, views = [], []
+    ready = []
     for k, (param, value) in enumerate(zip(params, values, strict=True)):
         if value is None:
             continue
         if param.view.dtype in formats.HALF_WIDTH and not param.format.master:
             raise ValueError(f"{param.name} has no master weights: pass master_weights=True")
         local, view = checked_part(param, "master weights", value, param.shape, as_bytes=False)
-        ready.append((k, fit_entry(param, entries[k] or {}) if param.format.master else {}, local))
-        views.append(view)
-    for n, aliased in enumerate(may_be_overwritten(views, [param.view for param in params])):
-        if aliased:
-            k, entry, local = ready[n]
-            ready[n] = k, entry, params[k].copy_of(local, views[n].dtype)
-    for k, entry, local in ready:
+        entry = fit_entry(param, entries[k] or {}) if param.format.master else {}
+        ready.append((k, entry, local, view))
+    aliased = may_be_overwritten([view for *_, view in ready], [param.view for param in params])
+    sources = [
+        params[k].copy_of(local, view.dtype) if is_aliased else local
+        for (k, _, local, view), is_aliased in zip(ready, aliased, strict=True)
+    ]
+    for (k, entry, _, _), source in zip(ready, sources, strict=True):
         if entry:
             replace_entry(entry_of(k), entry)
-        _write_master(params[k], entry, local)
+        _write_master(params[k], entry, source)
