@@ -74,7 +74,6 @@ class Binder {
     active = 0;
     for (size_t i = 0; i < n; ++i) {
       if (i + kAhead < n) __builtin_prefetch(PyList_GET_ITEM(states.ptr(), i + kAhead));
-      if (i + kAhead < n) prefetch_implementation(PyList_GET_ITEM(grads.ptr(), i + kAhead));
       PyObject* grad = PyList_GET_ITEM(grads.ptr(), i);
       if (grad == Py_None) continue;
       ++active;
@@ -173,7 +172,6 @@ class Binder {
   const char* add(i32 position, PyObject* param, PyObject* grad, PyObject* entry) {
     if (size_t(position) + kAhead < trails_.size()) trails_[position + kAhead].prefetch();
     reader_.next_tensor(trails_[position]);
-    if (PyDict_Check(entry)) trails_[position].add(reinterpret_cast<PyDictObject*>(entry)->ma_keys);
     if (!reader_.read(param, tensor_.weight)) return "its memory cannot be reached";
     if (read_rest(bindings_[position], param, grad, entry)) return planner_.add(tensor_, position);
     planner_.add_written(tensor_.weight, position);

@@ -8,20 +8,15 @@ namespace gpuopt::python {
 
 static_assert(sizeof(npy_intp) == sizeof(i64), "gpuopt needs a 64-bit platform");
 
-// A TensorImpl's third word points to its storage. The shape lying inside proves it readable.
-static void add_torch_objects(Trail& trail, PyObject* array, const i64* shape) {
-  trail.add(shape);
-  const auto* implementation = reinterpret_cast<const char* const*>(first_field(array));
-  const u64 offset = reinterpret_cast<u64>(shape) - reinterpret_cast<u64>(implementation);
-  if (offset >= 24 && offset < 256) trail.add(implementation[2]);
-}
-
 static u64 word_at(u64 address) { return *reinterpret_cast<const u64*>(address); }
 
 // Whether the memory of a dense view exists, and holds the tensor's values as they are.
-static bool holds_its_values(PyObject* array, const TorchFields& at, const View& view) {
+static bool holds_its_values(PyObject* array, const TorchFields& at, const View& view,
+                             Trail& trail) {
   const u64 implementation = word_at(reinterpret_cast<u64>(array) + at.implementation);
   const u64 storage = word_at(implementation + at.storage);
+  trail.add(reinterpret_cast<void*>(implementation + 64)),
+      trail.add(reinterpret_cast<void*>(storage));
   if (!storage || (word_at(implementation + at.keys) & at.lazy_keys)) return false;
   u64 bytes = bytes_of(view.dtype);
   for (int d = 0; d < view.ndim; ++d) bytes *= view.shape[d];
@@ -94,7 +89,6 @@ bool Reader::read(PyObject* array, View& view) {
         PyErr_Clear();  // A sparse or meta tensor, which Python handles or names.
         return false;
       }
-      add_torch_objects(*trail_, array, t.shape);
       const Dtype dtype = dlpack::dtype_of(t);
       if (t.device.type == Device::kHost) t.device.index = 0;
       view = {reinterpret_cast<i64>(t.data) + i64(t.byte_offset),
@@ -105,7 +99,7 @@ bool Reader::read(PyObject* array, View& view) {
               t.shape,
               t.strides,
               bytes_of(dtype)};
-      return (t.strides || t.ndim == 0) && holds_its_values(array, how.fields, view);
+      return (t.strides || t.ndim == 0) && holds_its_values(array, how.fields, view, *trail_);
     }
     case Kind::kNumpy: {
       auto* a = reinterpret_cast<PyArrayObject*>(array);

@@ -17,8 +17,6 @@ inline nb::tuple gather(nb::list params, nb::dict state) {
   for (size_t i = 0; i < params.size(); ++i) {
     if (i + 2 * kAhead < params.size())
       __builtin_prefetch(PyList_GET_ITEM(params.ptr(), i + 2 * kAhead));
-    if (i + kAhead < params.size())
-      prefetch_implementation(PyList_GET_ITEM(params.ptr(), i + kAhead));
     PyObject* param = PyList_GET_ITEM(params.ptr(), i);
     const nb::object grad = nb::getattr(param, grad_name);
     // A tensor's hash runs Python code, but the state is usually in the parameters' order.
