@@ -1,6 +1,8 @@
 """Drop-in replacements for the classes of torch.optim. See docs/torch.md."""
 
+from gpuopt.optim import classes
 from gpuopt.optim.base import FusedOptimizer
-from gpuopt.optim.classes import SGD, Adadelta, Adagrad, Adam, AdamW, RMSprop, SparseAdam
+from gpuopt.optim.classes import *  # noqa: F403
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "FusedOptimizer", "RMSprop", "SparseAdam"]
+__all__ = ["FusedOptimizer"]
+__all__ += classes.__all__

@@ -12,6 +12,8 @@ from gpuopt.optim.base import FusedOptimizer
 from gpuopt.options import Keywords
 from gpuopt.state.entry import fit_entry
 
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"]
+
 
 def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
     """A constructor's named arguments, from its `locals()`."""

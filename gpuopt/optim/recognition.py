@@ -19,8 +19,8 @@ _COMMON = {"lr", "maximize", "foreach", "fused", "capturable", "differentiable"}
 def _signatures() -> dict[str, frozenset[str]]:
     """The keys that each optimizer of torch or gpuopt saves in every group."""
     found = {name: keys for name in torch.optim.__all__ if (keys := torch_arguments(name))}
-    for name in sorted({*rules.__all__} - {*found, "Rule"}):
-        found[name] = frozenset(field_names(getattr(rules, name))) - {*TEXTBOOK_FLAGS}
+    for rule in rules.RULES:
+        found.setdefault(rule.__name__, frozenset(field_names(rule)) - {*TEXTBOOK_FLAGS})
     return {name: keys - _COMMON for name, keys in found.items()}
 
 

@@ -163,15 +163,11 @@ def test_bytes_held_per_parameter(target, dtype, options, held):
 
 
 STEP_SIZE_RULES = [
-    rules.SGD(),
+    *(rule() for rule in rules.RULES if rule not in (rules.Adam, rules.SparseAdam)),
     rules.SGD(momentum=0.9),
     rules.SGD(momentum=0.99, nesterov=True),
-    rules.Adagrad(),
-    rules.Adadelta(),
-    rules.RMSprop(lr=1e-3),
     rules.RMSprop(lr=1e-4, momentum=0.9),
     rules.RMSprop(lr=1e-3, centered=True),
-    rules.AdamW(),
     rules.Adam(amsgrad=True),
     rules.Adam(amsgrad="inplace"),
 ]

@@ -19,7 +19,7 @@ from tests.support.runs import (
 )
 from tests.support.targets import CPU
 
-NAMES = ["SGD", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "SparseAdam"]
+NAMES = [rule.__name__ for rule in gpuopt.rules.RULES if hasattr(torch.optim, rule.__name__)]
 
 
 @pytest.mark.parametrize("name", NAMES)
