@@ -20,7 +20,7 @@ from gpuopt.spec.rule import (
     is_set,
 )
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "RMSprop", "Rule", "SparseAdam"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop", "Rule", "SparseAdam"]
 
 Kernel = int  # A rule that 0.1.0 pickled holds a cached number of this type.
 
@@ -321,6 +321,31 @@ class SparseAdam(Adam):
         m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
         v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
         return self.lr / (1 - b1**t) * m / ((np.sqrt(v) + self.eps) / (1 - b2**t) ** 0.5)
+
+
+@dataclass(frozen=True)
+class Lion(Rule):
+    """Steps by the sign of a blend of the gradient and its moving average."""
+
+    lr: Number = 1e-4
+    betas: tuple[Number, Number] = (0.9, 0.99)
+    weight_decay: Number = 0
+    maximize: bool = False
+
+    formulas = (Formula("Lion", (_EXP_AVG,)),)
+    # Odd betas, so that no blend of round test values is zero, where rounding would pick the sign.
+    examples = ({"lr": 0.3, "betas": (0.6317, 0.8213), "weight_decay": 0.1},)
+    decoupled_weight_decay = True
+    needs_count = False
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        return {"betas[0]": self.betas[0], "betas[1]": self.betas[1]}
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        (b1, b2), m = self.betas, state["exp_avg"]
+        state["exp_avg"] = b2 * m + (1 - b2) * g
+        return self.lr * np.sign(b1 * m + (1 - b1) * g)
 
 
 RULES: tuple[type[Rule], ...] = tuple(

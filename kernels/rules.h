@@ -203,7 +203,31 @@ struct Amsgrad : Slots<Dtype::kBfloat16, kSigned, kNonNegative, kNonNegative>, A
   }
 };
 
+struct Lion : Slots<Dtype::kUint8, kSigned> {
+  static constexpr const char* kName = "Lion";
+  struct Numbers {
+    double b1, b2;
+  };
+  template <class T>
+  struct Own {
+    Average<T> b1, b2;
+  };
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    step.needs_denormals = true;  // Their sign gives a whole step.
+    return {average(n.b1), average(n.b2)};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+    T& m = state[0];
+    const T blend = c.b1.add(m, g), one = T{} + 1;
+    m = c.b2.add(m, g);
+    return blend > 0 ? one : blend < 0 ? -one : blend;  // Zero and NaN are their own signs.
+  }
+};
+
 using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-                      RmspropCenteredMomentum, Adam, Amsgrad>;
+                      RmspropCenteredMomentum, Adam, Amsgrad, Lion>;
 
 }  // namespace gpuopt::formulas

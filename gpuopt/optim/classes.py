@@ -12,7 +12,7 @@ from gpuopt.optim.base import FusedOptimizer
 from gpuopt.options import Keywords
 from gpuopt.state.entry import fit_entry
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "RMSprop", "SparseAdam"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop", "SparseAdam"]
 
 
 def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -201,3 +201,20 @@ class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
                 raise ValueError("SparseAdam requires dense parameter tensors")
             if param.is_complex():
                 raise ValueError("SparseAdam does not support complex parameters")
+
+
+class Lion(FusedOptimizer):
+    """The sign of a blend of gradient and momentum, with decoupled decay. torch has none."""
+
+    rule_type = rules.Lion
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-4,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
+        weight_decay: float = 0,
+        maximize: bool = False,
+        **options: Unpack[Keywords],
+    ) -> None:
+        super().__init__(params, _hyperparameters(locals()), **options)

@@ -73,6 +73,9 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
                      {take(r.eps), take(r.beta1), take(r.beta2), flag(GPUOPT_EPS_INSIDE_SQRT),
                       amsgrad ? 0 : flag(GPUOPT_AMSGRAD_IN_PLACE)});
     }
+    case GPUOPT_LION:
+      group.flags |= Group::kDecoupledDecay;
+      return formula("Lion", {take(r.beta1), take(r.beta2)});
   }
   refuse(name + ".kind is not a gpuopt_rule_kind");
 }
@@ -101,6 +104,7 @@ gpuopt_rule default_rule(gpuopt_rule_kind kind) {
     case GPUOPT_RMSPROP: r.lr = 1e-2, r.alpha = 0.99, r.eps = 1e-8; break;
     case GPUOPT_ADAMW: r.weight_decay = 1e-2; [[fallthrough]];
     case GPUOPT_ADAM: r.lr = 1e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
+    case GPUOPT_LION: r.lr = 1e-4, r.beta1 = 0.9, r.beta2 = 0.99; break;
   }
   return r;
 }

@@ -74,6 +74,7 @@ def assert_trees_close(actual, expected, tolerance=2e-6):
             rules.RMSprop(0.1, 0.9, 0.01, momentum=0.5, centered=True),
             optax.rmsprop(0.1, eps=0.01, eps_in_sqrt=False, momentum=0.5, centered=True),
         ),
+        (rules.Lion(0.1, (0.8, 0.9), 0.2), optax.lion(0.1, 0.8, 0.9, weight_decay=0.2)),
         (rules.Adam(0.1, (0.8, 0.9)), optax.adam(0.1, 0.8, 0.9)),
         (
             rules.AdamW(0.1, (0.8, 0.9), weight_decay=0.2),

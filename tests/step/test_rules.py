@@ -173,3 +173,10 @@ def test_the_smallest_epsilon_still_guards_a_zero_gradient(target):
     p.grad = torch.zeros_like(p)
     target.optimizer("Adam", [p], eps=torch.finfo(torch.float32).tiny).step()
     assert p.item() == 1
+
+
+def test_lions_sign_of_zero_is_zero_and_of_nan_is_nan(target):
+    p = target.param([1.0] * 5)
+    p.grad = target.tensor([0.0, -0.0, float("nan"), 1e-39, -7.0])
+    target.optimizer("Lion", [p], lr=0.5).step()
+    assert p.tolist() == pytest.approx([1, 1, float("nan"), 0.5, 1.5], nan_ok=True)

@@ -161,6 +161,20 @@ def amsgrad(
     return over_root(m, peak, eps_inside, eps_outside, V), (m, v, peak)
 
 
+@triton.jit
+def prepare_lion(step: Step, numbers: tl.tuple) -> tl.tuple:
+    b1, b2 = numbers[:2]
+    return step.lr, 0, (b1, 1 - b1, b2, 1 - b2)
+
+
+@triton.jit
+def lion(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    b1, gain1, b2, gain2 = own[:4]
+    blend = add_to_average(state[0], g, b1, gain1)
+    sign = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
+    return sign, (add_to_average(state[0], g, b2, gain2),)
+
+
 FORMULAS = {
     "Sgd": (prepare_sgd, sgd),
     "Momentum": (prepare_momentum, momentum),
@@ -172,6 +186,7 @@ FORMULAS = {
     "RmspropCenteredMomentum": (prepare_rmsprop, centered_momentum),
     "Adam": (prepare_adam, adam),
     "Amsgrad": (prepare_adam, amsgrad),
+    "Lion": (prepare_lion, lion),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
     raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")
