@@ -20,7 +20,18 @@ from gpuopt.spec.rule import (
     is_set,
 )
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop", "Rule", "SparseAdam"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "RMSprop",
+    "Rule",
+    "SparseAdam",
+]
 
 Kernel = int  # A rule that 0.1.0 pickled holds a cached number of this type.
 
@@ -346,6 +357,34 @@ class Lion(Rule):
         (b1, b2), m = self.betas, state["exp_avg"]
         state["exp_avg"] = b2 * m + (1 - b2) * g
         return self.lr * np.sign(b1 * m + (1 - b1) * g)
+
+
+@dataclass(frozen=True)
+class Adamax(Rule):
+    """Adam with a decaying maximum of the gradient's size in place of its mean square."""
+
+    lr: Number = 2e-3
+    betas: tuple[Number, Number] = (0.9, 0.999)
+    eps: Number = 1e-8
+    weight_decay: Number = 0
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
+
+    formulas = (Formula("Adamax", (_EXP_AVG, Slot("exp_inf", signed=False))),)
+    examples = (
+        {"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "weight_decay": 0.1, "maximize": True},
+        {"lr": 0.1},
+    )
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        return {"eps": self.eps, "betas[0]": self.betas[0], "betas[1]": self.betas[1]}
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        b1, b2 = self.betas
+        m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
+        u = state["exp_inf"] = np.maximum(b2 * state["exp_inf"], np.abs(g) + self.eps)
+        return self.lr / (1 - b1**t) * (m / u)
 
 
 RULES: tuple[type[Rule], ...] = tuple(

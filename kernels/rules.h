@@ -227,7 +227,32 @@ struct Lion : Slots<Dtype::kUint8, kSigned> {
   }
 };
 
+struct Adamax : Slots<Dtype::kUint8, kSigned, kNonNegative> {
+  static constexpr const char* kName = "Adamax";
+  struct Numbers {
+    double eps, b1, b2;
+  };
+  template <class T>
+  struct Own {
+    Average<T> b1;
+    T b2, eps;
+  };
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    step.rate /= step.bias_correction(n.b1);
+    return {average(n.b1), n.b2, guarded_root(step, n.eps, false).eps_outside};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+    T &m = state[0], &u = state[1];
+    m = c.b1.add(m, g);
+    u = maximum(c.b2 * u, lanes::abs(g) + c.eps);
+    return lanes::div_by_any(m, u);
+  }
+};
+
 using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-                      RmspropCenteredMomentum, Adam, Amsgrad, Lion>;
+                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax>;
 
 }  // namespace gpuopt::formulas

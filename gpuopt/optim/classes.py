@@ -12,7 +12,7 @@ from gpuopt.optim.base import FusedOptimizer
 from gpuopt.options import Keywords
 from gpuopt.state.entry import fit_entry
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Lion", "RMSprop", "SparseAdam"]
+__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "RMSprop", "SparseAdam"]
 
 
 def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -215,6 +215,29 @@ class Lion(FusedOptimizer):
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
         weight_decay: float = 0,
         maximize: bool = False,
+        **options: Unpack[Keywords],
+    ) -> None:
+        super().__init__(params, _hyperparameters(locals()), **options)
+
+
+class Adamax(FusedOptimizer, torch.optim.Adamax):
+    """torch.optim.Adamax."""
+
+    rule_type = rules.Adamax
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        capturable: bool = False,
+        decoupled_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
         super().__init__(params, _hyperparameters(locals()), **options)

@@ -51,7 +51,8 @@ typedef enum {
   GPUOPT_RMSPROP,  /* {square_avg, grad_avg if centered, momentum if set} */
   GPUOPT_ADAM,     /* {exp_avg, exp_avg_sq, max_exp_avg_sq if GPUOPT_AMSGRAD} */
   GPUOPT_ADAMW,    /* Adam, always with decoupled decay. */
-  GPUOPT_LION      /* {exp_avg}, always with decoupled decay. */
+  GPUOPT_LION,     /* {exp_avg}, always with decoupled decay. */
+  GPUOPT_ADAMAX    /* {exp_avg, exp_inf} */
 } gpuopt_rule_kind;
 
 enum {

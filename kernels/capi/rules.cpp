@@ -76,6 +76,7 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
     case GPUOPT_LION:
       group.flags |= Group::kDecoupledDecay;
       return formula("Lion", {take(r.beta1), take(r.beta2)});
+    case GPUOPT_ADAMAX: return formula("Adamax", {take(r.eps), take(r.beta1), take(r.beta2)});
   }
   refuse(name + ".kind is not a gpuopt_rule_kind");
 }
@@ -105,6 +106,7 @@ gpuopt_rule default_rule(gpuopt_rule_kind kind) {
     case GPUOPT_ADAMW: r.weight_decay = 1e-2; [[fallthrough]];
     case GPUOPT_ADAM: r.lr = 1e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
     case GPUOPT_LION: r.lr = 1e-4, r.beta1 = 0.9, r.beta2 = 0.99; break;
+    case GPUOPT_ADAMAX: r.lr = 2e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
   }
   return r;
 }

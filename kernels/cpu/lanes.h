@@ -54,6 +54,13 @@ GPUOPT_INLINE V div(V a, V b) {
   return a / b;
 }
 
+GPUOPT_INLINE Doubles abs(Doubles x) { return x < 0 ? -x : x; }
+
+template <class V>
+GPUOPT_INLINE V div_by_any(V a, V b) {
+  return a / b;
+}
+
 GPUOPT_INLINE Words indices() {
   Words v{};
   GPUOPT_UNROLL

@@ -16,6 +16,8 @@ GPUOPT_INLINE bool any_above(u32 x, u32 limit) { return x > limit; }
 GPUOPT_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 GPUOPT_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 GPUOPT_INLINE double sqrt(double x) { return ::sqrt(x); }
+GPUOPT_INLINE double abs(double x) { return fabs(x); }
+GPUOPT_INLINE double div_by_any(double a, double b) { return a / b; }
 GPUOPT_INLINE double div(double a, double b) { return a / b; }
 
 #ifdef __CUDACC__
@@ -30,6 +32,12 @@ GPUOPT_INLINE float sqrt(float x) {
 GPUOPT_INLINE float div(float a, float b) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(b));
   return a * b;
+}
+
+// For a divisor of any size.
+GPUOPT_INLINE float div_by_any(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 GPUOPT_INLINE float from_half(u32 pair, bool high = false) {
@@ -48,6 +56,7 @@ GPUOPT_INLINE u32 to_half(float x) {
 #else
 GPUOPT_INLINE float sqrt(float x) { return sqrtf(x); }
 GPUOPT_INLINE float div(float a, float b) { return a / b; }
+GPUOPT_INLINE float div_by_any(float a, float b) { return a / b; }
 #include "../soft_half.h"
 GPUOPT_INLINE float from_half(u32 pair, bool high) { return from_half(high ? pair >> 16 : pair); }
 #endif

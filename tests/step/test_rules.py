@@ -180,3 +180,11 @@ def test_lions_sign_of_zero_is_zero_and_of_nan_is_nan(target):
     p.grad = target.tensor([0.0, -0.0, float("nan"), 1e-39, -7.0])
     target.optimizer("Lion", [p], lr=0.5).step()
     assert p.tolist() == pytest.approx([1, 1, float("nan"), 0.5, 1.5], nan_ok=True)
+
+
+@pytest.mark.parametrize("gradient", [1e-39, 2e38])
+def test_adamax_divides_by_a_maximum_of_any_size(target, gradient):
+    p = target.param([1.0])
+    p.grad = target.tensor([gradient])
+    target.optimizer("Adamax", [p], lr=0.5, eps=0).step()
+    assert p.item() == pytest.approx(0.5, rel=1e-3)

@@ -175,6 +175,20 @@ def lion(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.const
     return sign, (add_to_average(state[0], g, b2, gain2),)
 
 
+@triton.jit
+def prepare_adamax(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, b1, b2 = numbers[:3]
+    _, eps = guarded_root(step, eps, eps * 0)
+    return step.lr / bias_correction(step, b1), 0, (b1, 1 - b1, b2, eps)
+
+
+@triton.jit
+def adamax(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    b1, gain1, b2, eps = own[:4]
+    m, u = add_to_average(state[0], g, b1, gain1), maximum(b2 * state[1], tl.abs(g) + eps)
+    return m / u, (m, u)
+
+
 FORMULAS = {
     "Sgd": (prepare_sgd, sgd),
     "Momentum": (prepare_momentum, momentum),
@@ -187,6 +201,7 @@ FORMULAS = {
     "Adam": (prepare_adam, adam),
     "Amsgrad": (prepare_adam, amsgrad),
     "Lion": (prepare_lion, lion),
+    "Adamax": (prepare_adamax, adamax),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
     raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")
