@@ -28,6 +28,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Lion",
+    "RAdam",
     "RMSprop",
     "Rule",
     "SparseAdam",
@@ -385,6 +386,39 @@ class Adamax(Rule):
         m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
         u = state["exp_inf"] = np.maximum(b2 * state["exp_inf"], np.abs(g) + self.eps)
         return self.lr / (1 - b1**t) * (m / u)
+
+
+@dataclass(frozen=True)
+class RAdam(Rule):
+    """Adam that takes plain momentum steps until its second moment can be trusted."""
+
+    lr: Number = 1e-3
+    betas: tuple[Number, Number] = (0.9, 0.999)
+    eps: Number = 1e-8
+    weight_decay: Number = 0
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
+
+    formulas = (Formula("Radam", (_EXP_AVG, _EXP_AVG_SQ)),)
+    examples = (
+        {"lr": 0.3, "betas": (0.6, 0.9), "eps": 0.01, "weight_decay": 0.1},
+        {"lr": 0.1, "betas": (0.9, 0.95), "weight_decay": 0.1, "decoupled_weight_decay": True},
+    )
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        return {"eps": self.eps, "betas[0]": self.betas[0], "betas[1]": self.betas[1]}
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        b1, b2 = self.betas
+        m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
+        v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
+        limit = 2 / (1 - b2) - 1
+        rho = limit - 2 * t * b2**t / (1 - b2**t)
+        if rho <= 5:
+            return self.lr / (1 - b1**t) * m
+        r = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)) ** 0.5
+        return self.lr / (1 - b1**t) * r * (1 - b2**t) ** 0.5 * m / (np.sqrt(v) + self.eps)
 
 
 RULES: tuple[type[Rule], ...] = tuple(

@@ -252,7 +252,36 @@ struct Adamax : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 };
 
+struct Radam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
+  static constexpr const char* kName = "Radam";
+  struct Numbers {
+    double eps, b1, b2;
+  };
+  template <class T>
+  using Own = AdamCoefficients::Own<T>;
+
+  // rho is about how many gradients the second moment has seen, and `limit` is what it tends to.
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    const double power = integer_power(n.b2, i64(step.count)), limit = 2 / (1 - n.b2) - 1;
+    const double rho = limit - 2 * step.count * power / (1 - power);
+    step.rate /= step.bias_correction(n.b1);
+    step.alternative = !(rho > 5);
+    if (rho > 5)
+      step.rate *=
+          sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * (1 - power));
+    return {average(n.b1), average(n.b2), guarded_root(step, n.eps, false)};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool too_early) {
+    T &m = state[0], &v = state[1];
+    m = c.b1.add(m, g);
+    v = c.b2.add_square(v, g);
+    return too_early ? m : c.root.divide(m, v);
+  }
+};
+
 using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax>;
+                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam>;
 
 }  // namespace gpuopt::formulas

@@ -12,7 +12,18 @@ from gpuopt.optim.base import FusedOptimizer
 from gpuopt.options import Keywords
 from gpuopt.state.entry import fit_entry
 
-__all__ = ["SGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "Lion", "RMSprop", "SparseAdam"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Lion",
+    "RAdam",
+    "RMSprop",
+    "SparseAdam",
+]
 
 
 def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -238,6 +249,29 @@ class Adamax(FusedOptimizer, torch.optim.Adamax):
         differentiable: bool = False,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
+        **options: Unpack[Keywords],
+    ) -> None:
+        super().__init__(params, _hyperparameters(locals()), **options)
+
+
+class RAdam(FusedOptimizer, torch.optim.RAdam):
+    """torch.optim.RAdam."""
+
+    rule_type = rules.RAdam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
         super().__init__(params, _hyperparameters(locals()), **options)

@@ -52,7 +52,8 @@ typedef enum {
   GPUOPT_ADAM,     /* {exp_avg, exp_avg_sq, max_exp_avg_sq if GPUOPT_AMSGRAD} */
   GPUOPT_ADAMW,    /* Adam, always with decoupled decay. */
   GPUOPT_LION,     /* {exp_avg}, always with decoupled decay. */
-  GPUOPT_ADAMAX    /* {exp_avg, exp_inf} */
+  GPUOPT_ADAMAX,   /* {exp_avg, exp_inf} */
+  GPUOPT_RADAM     /* As Adam, without AMSGrad. */
 } gpuopt_rule_kind;
 
 enum {

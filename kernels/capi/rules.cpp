@@ -77,6 +77,7 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
       group.flags |= Group::kDecoupledDecay;
       return formula("Lion", {take(r.beta1), take(r.beta2)});
     case GPUOPT_ADAMAX: return formula("Adamax", {take(r.eps), take(r.beta1), take(r.beta2)});
+    case GPUOPT_RADAM: return formula("Radam", {take(r.eps), take(r.beta1), take(r.beta2)});
   }
   refuse(name + ".kind is not a gpuopt_rule_kind");
 }
@@ -107,6 +108,7 @@ gpuopt_rule default_rule(gpuopt_rule_kind kind) {
     case GPUOPT_ADAM: r.lr = 1e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
     case GPUOPT_LION: r.lr = 1e-4, r.beta1 = 0.9, r.beta2 = 0.99; break;
     case GPUOPT_ADAMAX: r.lr = 2e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
+    case GPUOPT_RADAM: r.lr = 1e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
   }
   return r;
 }

@@ -16,6 +16,7 @@ from gpuopt.backends.triton.formula import (
     bias_correction,
     divide,
     guarded_root,
+    integer_power,
     maximum,
     over_root,
     sqrt,
@@ -189,6 +190,26 @@ def adamax(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.con
     return m / u, (m, u)
 
 
+@triton.jit
+def prepare_radam(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, b1, b2 = numbers[:3]
+    power, limit = integer_power(b2, step.count.to(tl.int64)), 2 / (1 - b2) - 1
+    rho = limit - 2 * step.count * power / (1 - power)
+    rectified = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * (1 - power)
+    rate = step.lr / bias_correction(step, b1) * tl.sqrt(tl.where(rho > 5, rectified, 1.0))
+    inside, outside = guarded_root(step, eps, eps * 0)
+    return rate, alternative_if(rho <= 5), (b1, 1 - b1, b2, 1 - b2, inside, outside)
+
+
+@triton.jit
+def radam(
+    g: tl.tensor, state: tl.tuple, own: tl.tuple, too_early: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    b1, gain1, b2, gain2, eps_inside, eps_outside = own[:6]
+    m, v = add_to_average(state[0], g, b1, gain1), add_square(state[1], g, b2, gain2)
+    return tl.where(too_early, m, over_root(m, v, eps_inside, eps_outside, V)), (m, v)
+
+
 FORMULAS = {
     "Sgd": (prepare_sgd, sgd),
     "Momentum": (prepare_momentum, momentum),
@@ -202,6 +223,7 @@ FORMULAS = {
     "Amsgrad": (prepare_adam, amsgrad),
     "Lion": (prepare_lion, lion),
     "Adamax": (prepare_adamax, adamax),
+    "Radam": (prepare_radam, radam),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
     raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")
