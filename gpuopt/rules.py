@@ -28,6 +28,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Lion",
+    "NAdam",
     "RAdam",
     "RMSprop",
     "Rule",
@@ -419,6 +420,46 @@ class RAdam(Rule):
             return self.lr / (1 - b1**t) * m
         r = ((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)) ** 0.5
         return self.lr / (1 - b1**t) * r * (1 - b2**t) ** 0.5 * m / (np.sqrt(v) + self.eps)
+
+
+@dataclass(frozen=True)
+class NAdam(Rule):
+    """Adam with Nesterov's momentum, which warms up from half of its first beta."""
+
+    lr: Number = 2e-3
+    betas: tuple[Number, Number] = (0.9, 0.999)
+    eps: Number = 1e-8
+    weight_decay: Number = 0
+    momentum_decay: Number = 4e-3
+    decoupled_weight_decay: bool = False
+    maximize: bool = False
+
+    formulas = (Formula("Nadam", (_EXP_AVG, _EXP_AVG_SQ), product="mu_product"),)
+    examples = (
+        {"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "momentum_decay": 1.7, "weight_decay": 0.1},
+        {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True},
+    )
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        return {
+            "eps": self.eps,
+            "betas[0]": self.betas[0],
+            "betas[1]": self.betas[1],
+            "momentum_decay": self.momentum_decay,
+        }
+
+    def product_factor(self, t: int) -> float:
+        return float(self.betas[0] * (1 - 0.5 * 0.96 ** (t * self.momentum_decay)))
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        b1, b2 = self.betas
+        mu, next_mu = self.product_factor(t), self.product_factor(t + 1)
+        product = state["mu_product"]
+        m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
+        v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
+        ahead = (1 - mu) / (1 - product) * g + next_mu / (1 - product * next_mu) * m
+        return self.lr * ahead / (np.sqrt(v) / (1 - b2**t) ** 0.5 + self.eps)
 
 
 RULES: tuple[type[Rule], ...] = tuple(

@@ -56,6 +56,7 @@ struct Slots {
   static constexpr int kSlots = sizeof...(kSigns);
   static constexpr Dtype kNarrowestState = kNarrowest;
   static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
+  static constexpr bool kHasProduct = false;
 
   static GPUOPT_CONSTEXPR bool is_signed(int slot) {
     constexpr Sign signs[kMaxSlots] = {kSigns...};
@@ -89,6 +90,7 @@ struct Step {
   const double count;  // From 1.
   const bool sparse, in_float64;
   double rate;                   // Starts as lr.
+  double product = 1;            // The tensor's running product, for a formula that has one.
   bool alternative = false;      // Becomes the last argument of `update`.
   bool needs_denormals = false;  // Whether taking them for zero could show.
 

@@ -83,6 +83,11 @@ bool is_writable(const View& v, Device device, i64 count) {
   return v.writable && is_reachable(v, device, count);
 }
 
+bool is_one_number(const View& v, Device device) {
+  return is_writable(v, device, 1) && is_multiple(v.address, bytes_of(v.dtype)) &&
+         element_count(v) == 1;
+}
+
 const char* check_grad(const Tensor& t, i64 count) {
   const Dtype weight = t.weight.dtype, grad = t.grad.dtype;
   const bool narrow_pair =
@@ -109,11 +114,12 @@ const char* check_grad(const Tensor& t, i64 count) {
 
 const char* check_state(const Tensor& t, i64 count) {
   const Device device = t.weight.device;
-  const Dtype counter = t.count.dtype;
-  if (!is_writable(t.count, device, 1) || !is_multiple(t.count.address, bytes_of(counter)) ||
-      element_count(t.count) != 1 ||
-      !(counter <= Dtype::kFloat32 || counter == Dtype::kInt32 || counter == Dtype::kInt64))
+  const bool whole = t.count.dtype == Dtype::kInt32 || t.count.dtype == Dtype::kInt64;
+  if (!is_one_number(t.count, device) || !(whole || t.count.dtype <= Dtype::kFloat32))
     return "its step count is not one writable number on its device";
+  if (traits_of(t).has_product &&
+      !(is_one_number(t.product, device) && t.product.dtype <= Dtype::kFloat32))
+    return "its mu_product is not one writable float on its device";
 
   if (t.has_master) {
     const bool fits = t.weight.dtype == Dtype::kBfloat16
@@ -252,6 +258,10 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.size = count * reals;
   row.weight = writes(t.weight, row.size * bytes_of(variant.weight));
   row.count = writes(t.count, bytes_of(t.count.dtype));
+  if (traits_of(t).has_product) {
+    row.product = writes(t.product, bytes_of(t.product.dtype));
+    row.product_dtype = t.product.dtype;
+  }
   if (t.has_master) row.master = writes(t.master, row.size * master_bytes(variant));
   for (int k = 0; k < variant.slots; ++k) {
     row.slots[k] = writes(t.slots[k], row.size * bytes_of(variant.state));
@@ -262,7 +272,7 @@ const char* Planner::add(const Tensor& t, i32 id) {
     read_.push_back({row.grad, row.grad + bytes, id});
   if (t.sparse) {
     row.keys = t.keys.address;
-    row.entries = t.grad.shape[0];
+    row.entries = i32(t.grad.shape[0]);
     row.width = t.grad.shape[1] * reals;
   }
   row.norm_weight = t.norm_weight;

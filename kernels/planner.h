@@ -35,7 +35,7 @@ struct Tensor {
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
-  View weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots], count, keys;
+  View weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots], count, product, keys;
 };
 
 // The tensors of one launch.

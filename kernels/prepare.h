@@ -79,7 +79,10 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   GPUOPT_UNROLL
   for (int k = 0; k < kMaxNumbers; ++k) numbers[k] = value_of(group.numbers[k]);
   formulas::Step step{count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr};
+  if (row.product) step.product = load_number(row.product, row.product_dtype);
+  if (count == 1 && step.product == 0) step.product = 1;  // In C, all state starts as zero bytes.
   formulas::Formulas::with(group.formula, PrepareFormula{step, numbers, c.own});
+  if (row.product) store_number(row.product, row.product_dtype, step.product);
   c.rate = step.rate;
 
   if (step.in_float64) {

@@ -281,7 +281,48 @@ struct Radam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 };
 
+struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
+  static constexpr const char* kName = "Nadam";
+  static constexpr bool kHasProduct = true;
+  struct Numbers {
+    double eps, b1, b2, momentum_decay;
+  };
+  template <class T>
+  struct Own {
+    Average<T> b1, b2;
+    Root<T> root;
+    T of_gradient, of_moment;
+  };
+
+  // b1 * (1 - 0.96^(t * momentum_decay) / 2). Unlike pow, this gives the same bits on every device:
+  // the exponent's whole part goes by squaring, and its fraction by the series of exp.
+  static GPUOPT_INLINE double momentum_at(double t, Numbers n) {
+    const double exponent = t * n.momentum_decay < 1e6 ? t * n.momentum_decay : 1e6;
+    const double x = (exponent - i64(exponent)) * -0.040821994520255166;  // The log of 0.96.
+    double series = 1;
+    for (int k = 9; k > 0; --k) series = 1 + x / k * series;
+    return n.b1 * (1 - 0.5 * integer_power(0.96, i64(exponent)) * series);
+  }
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    const double mu = momentum_at(step.count, n), next_mu = momentum_at(step.count + 1, n);
+    const double root = sqrt(step.bias_correction(n.b2));
+    step.product *= mu;
+    step.rate *= root;
+    return {average(n.b1), average(n.b2), guarded_root(step, n.eps * root, false),
+            (1 - mu) / (1 - step.product), next_mu / (1 - step.product * next_mu)};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+    T &m = state[0], &v = state[1];
+    m = c.b1.add(m, g);
+    v = c.b2.add_square(v, g);
+    return c.root.divide(lanes::fma(c.of_moment, m, c.of_gradient * g), v);
+  }
+};
+
 using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam>;
+                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam>;
 
 }  // namespace gpuopt::formulas

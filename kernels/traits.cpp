@@ -16,7 +16,8 @@ static std::vector<Traits> traits_of(formulas::List<F...>) {
            F::kSlots,
            {F::is_signed(0), F::is_signed(1), F::is_signed(2)},
            F::kNarrowestState,
-           F::kSparse}...};
+           F::kSparse,
+           F::kHasProduct}...};
 }
 
 const std::vector<Traits>& all_traits() {

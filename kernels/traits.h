@@ -14,6 +14,7 @@ struct Traits {
   bool is_signed[kMaxSlots];
   Dtype narrowest_state;
   Traversal sparse;
+  bool has_product;
 };
 
 // In the order of `Formulas` in rules.h.

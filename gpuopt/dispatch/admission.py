@@ -35,7 +35,7 @@ class Admitted:
             value is not old_entry[key] for key, value in self.entry.items()
         )
         self.written = {_WEIGHT: param.local}
-        for key in ("step", *(buffer.key for buffer, _ in param.buffers())):
+        for key in (*param.scalar_keys(), *(buffer.key for buffer, _ in param.buffers())):
             self.written[key] = arrays.library_of(self.entry[key]).local(self.entry[key])
         self.views = {key: arrays.library_of(a).view(a) for key, a in self.written.items()}
         self._write_backs: list[tuple[Array, Array]] = []
@@ -90,7 +90,9 @@ class Admitted:
         """Replaces each array that does not lie in the parameter's order by a copy that does."""
         param = self.param
         for key, view in self.views.items():
-            if key != "step" and not _lies_in(view, param.order_of(view.shape, self.order)):
+            if key in param.scalar_keys():
+                continue
+            if not _lies_in(view, param.order_of(view.shape, self.order)):
                 copy = param.copy_of(self.written[key], view.dtype, self.order)
                 self._write_backs.append((self.written[key], copy))
                 self.written[key] = copy

@@ -142,6 +142,7 @@ class WorkBuilder:
             group=tensor.place.group,
             seed=tensor.place.seed,
             norm_weight=tensor.place.norm_weight,
+            product_key=rule.formula.product,
             master_key=format.master_key,
             slot_keys=format.slot_keys(rule),
             scale_keys=format.scale_keys(rule),

@@ -74,6 +74,8 @@ def _one_step(
         grads.append(_scratch_grad(variant, rng, shape, grad_offset, library, device))
         ranges = {slot.key: (-0.7, 0.7) if slot.signed else (1.0, 2.0) for slot in rule.slots}
         saved = {key: rng.uniform(*span, shape).astype(np.float32) for key, span in ranges.items()}
+        if key := rule.formula.product:
+            saved[key] = np.array(0.5)
         # Early and later counts, since a rule may change with them.
         entries.append(fit_entry(params[-1], {"step": 3 + 4 * len(entries), **saved}))
         if variant.master:

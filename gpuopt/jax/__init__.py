@@ -55,13 +55,19 @@ def _format(rule: Rule, param: Any, options: Options, blocks: bool) -> Format:
     )
 
 
+def _buffers(rule: Rule, format: Format, shape: tuple[int, ...]) -> list[Buffer]:
+    key = rule.formula.product
+    product = [Buffer(key, jnp.result_type(float).name, ())] if key else []
+    return [*format.buffers(rule, shape), *product]
+
+
 def _buffer_spec(param_spec: PartitionSpec, ndim: int) -> PartitionSpec:
     return PartitionSpec(*tuple(param_spec)[:ndim])
 
 
 def _first_values(rule: Rule, format: Format) -> dict[str, Any]:
     """By key, what fills the arrays that do not start at zero."""
-    fills: dict[str, Any] = {}
+    fills: dict[str, Any] = {rule.formula.product: 1} if rule.formula.product else {}
     for slot in rule.slots:
         value = slot.first_value
         if value and format.state == EIGHT_BIT:
@@ -82,7 +88,7 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
     )
     fills = _first_values(rule, format)
     entry = {}
-    for key, dtype, shape in format.buffers(rule, param.shape):
+    for key, dtype, shape in _buffers(rule, format, param.shape):
         place = (
             sharding.update(spec=_buffer_spec(spec, len(shape)))
             if isinstance(sharding, NamedSharding)
@@ -142,7 +148,7 @@ def _leaf(
     format = _format(
         rule, param, options, blocks=any(formats.codes_key(slot) in entry for slot in rule.slots)
     )
-    buffers = format.buffers(rule, param.shape)
+    buffers = _buffers(rule, format, param.shape)
     _check_entry(buffers, entry, param, format.state == EIGHT_BIT)
     grad = jnp.asarray(grad)
     if grad.shape != param.shape:
@@ -159,7 +165,12 @@ def _leaf(
     if missing := varying_axes(param) - varying_axes(grad):
         grad = jax.lax.pcast(grad, tuple(missing), to="varying")
     keys = [buffer.key for buffer in buffers]
-    layout = len(rule.slots), len(format.scale_keys(rule)), format.master
+    layout = (
+        len(rule.slots),
+        len(format.scale_keys(rule)),
+        format.master,
+        bool(rule.formula.product),
+    )
     return calls.Leaf(position, grad, [param, *(entry[key] for key in keys)], layout), keys
 
 

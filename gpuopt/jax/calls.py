@@ -32,8 +32,8 @@ Item = TypeVar("Item")
 class Leaf(NamedTuple):
     position: int
     grad: jax.Array
-    written: list[jax.Array]  # The weights, slots, scales and master.
-    layout: tuple[int, int, bool]  # How many slots and scales, and whether a master.
+    written: list[jax.Array]  # The weights, slots, scales, master and product.
+    layout: tuple[int, int, bool, bool]  # How many slots and scales; any master and product.
 
 
 def _calls(items: Sequence[Item]) -> Iterator[Sequence[Item]]:

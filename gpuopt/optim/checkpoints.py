@@ -159,6 +159,8 @@ def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> E
         exported = {"step": int(step)}
     else:
         exported = {"step": torch.tensor(float(step), dtype=torch.float32, device="cpu")}
+    if key := param.rule.formula.product:
+        exported[key] = torch.tensor(float(entry.get(key, 1)), dtype=torch.float64, device="cpu")
     dtype = "float32" if param.view.dtype in formats.HALF_WIDTH else param.view.dtype
     # Momentum that is switched off keeps its buffer for when it resumes.
     for slot in dict.fromkeys((*param.rule.slots, *param.rule.optional_slots)):

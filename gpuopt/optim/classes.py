@@ -20,6 +20,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Lion",
+    "NAdam",
     "RAdam",
     "RMSprop",
     "SparseAdam",
@@ -266,6 +267,30 @@ class RAdam(FusedOptimizer, torch.optim.RAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
+        decoupled_weight_decay: bool = False,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        **options: Unpack[Keywords],
+    ) -> None:
+        super().__init__(params, _hyperparameters(locals()), **options)
+
+
+class NAdam(FusedOptimizer, torch.optim.NAdam):
+    """torch.optim.NAdam."""
+
+    rule_type = rules.NAdam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 2e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum_decay: float = 4e-3,
         decoupled_weight_decay: bool = False,
         *,
         foreach: bool | None = None,

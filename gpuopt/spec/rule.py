@@ -48,6 +48,7 @@ class Formula:
     name: str
     slots: tuple[Slot, ...] = ()
     sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
+    product: str | None = None  # The key of a running product, one number per tensor, from 1.
 
     def __repr__(self) -> str:
         return self.name
@@ -138,6 +139,10 @@ class Rule:
     def change_of_rows(self, g: Values, state: StateValues, t: int) -> Any:
         """The same for the rows that a sparse gradient touches."""
         return self.change(g, state, t)
+
+    def product_factor(self, t: int) -> float:
+        """What step `t` multiplies the formula's running product by, before `change`."""
+        raise NotImplementedError
 
     @property
     def hyperparameters(self) -> dict[str, Number]:

@@ -39,6 +39,8 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
         owned |= {slot.key, formats.codes_key(slot), formats.scales_key(slot)}
     entry = {key: value for key, value in old.items() if key not in owned}
     entry["step"] = _fit_count(param, old, copy)
+    if key := param.rule.formula.product:
+        entry[key] = _fit_product(param, old, key, copy)
     converted = _converted_slots(param, old)
     for buffer, local_shape in param.buffers():
         if buffer.key in converted:
@@ -83,7 +85,7 @@ def load_entry(
         param = shallow_copy(param)
         param.rule = SGD()
     entry = fit_entry(param, saved, copy=True)
-    fitted = {"step", *(buffer.key for buffer, _ in param.buffers())}
+    fitted = {*param.scalar_keys(), *(buffer.key for buffer, _ in param.buffers())}
     for key in entry.keys() - fitted:
         entry[key] = deepcopy(entry[key]) if key in optional else copy_foreign(entry[key])
     return entry
@@ -146,21 +148,50 @@ def _fit_count(param: Parameter, old: Mapping[str, Any], copy: bool) -> Array:
         count = 1
     if count is None:
         return param.library.zeros((), COUNT_DTYPE, param.view.device)
-    with Naming(f"state 'step' of {param.name}"):
-        if not isinstance(count, Real):
-            owner = arrays.library_of(count)
-            count = owner.local(count)
-            view = arrays.library_of(count).view(count)
-            if view.size != 1:
-                raise ArrayValueError(f"an array has shape {view.shape}, but must be one number")
-            in_place = view.device == param.view.device and view.writable and view.address
-            in_place = in_place and view.address % view.itemsize == 0
-            if in_place and view.dtype in NUMBER_DTYPES and not copy:
-                return old["step"]
-            count = arrays.to_numpy(count).item()
-        if not (0 <= float(count) < 2**53 and float(count).is_integer()):
-            raise ArrayValueError(f"an array is {count}, but must be a whole number from 0")
-    return arrays.converted(np.array(float(count)), param.library, COUNT_DTYPE, param.view.device)
+    if _is_usable_number(param, "step", count, NUMBER_DTYPES) and not copy:
+        return count
+    value = _host_number(count)
+    if not (0 <= value < 2**53 and value.is_integer()):
+        raise ValueError(
+            f"state 'step' of {param.name} is {value}, but must be a whole number from 0"
+        )
+    return _new_number(param, value)
+
+
+def _fit_product(param: Parameter, old: Mapping[str, Any], key: str, copy: bool) -> Array:
+    if not any(has_slot(old, slot) for slot in param.rule.slots):
+        return _new_number(param, 1.0)
+    if old.get(key) is None:
+        raise ValueError(f"the state of {param.name} has no {key!r}")
+    if _is_usable_number(param, key, old[key], ("float64", "float32")) and not copy:
+        return old[key]
+    return _new_number(param, _host_number(old[key]))
+
+
+def _is_usable_number(param: Parameter, key: str, number: Any, dtypes: tuple[str, ...]) -> bool:
+    """Whether a kernel can advance it where it is. Raises if it is no number at all."""
+    if isinstance(number, Real):
+        return False
+    with Naming(f"state {key!r} of {param.name}"):
+        local = arrays.library_of(number).local(number)
+        view = arrays.library_of(local).view(local)
+        if view.size != 1:
+            raise ArrayValueError(f"an array has shape {view.shape}, but must be one number")
+    aligned = view.address != 0 and view.address % view.itemsize == 0
+    return aligned and view.writable and view.device == param.view.device and view.dtype in dtypes
+
+
+def _host_number(number: Any) -> float:
+    if isinstance(number, Real):
+        return float(number)
+    return float(arrays.to_numpy(arrays.library_of(number).local(number)).item())
+
+
+def _new_number(param: Parameter, value: float) -> Array:
+    number = param.library.empty((), COUNT_DTYPE, param.view.device)
+    with param.library.on(param.view.device):
+        number[...] = value
+    return number
 
 
 def _converted_slots(param: Parameter, old: Mapping[str, Any]) -> dict[str, NDArray[Any]]:

@@ -67,6 +67,10 @@ class Parameter:
         whole = self.format.buffers(self.rule, self.shape)
         return [(buffer, part.shape) for buffer, part in zip(whole, local, strict=True)]
 
+    def scalar_keys(self) -> tuple[str, ...]:
+        """Of the state that is one number."""
+        return ("step", product) if (product := self.rule.formula.product) else ("step",)
+
     def order_of(self, shape: Shape, order: Shape | None = None) -> Shape:
         """The memory order of a local array: low bits add a dimension, and scales are C-order."""
         order = self.order if order is None else order

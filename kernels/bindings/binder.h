@@ -24,7 +24,7 @@ struct Binding {
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
-  nb::object master_key, slot_keys[kMaxSlots], scale_keys[kMaxScaledSlots];
+  nb::object product_key, master_key, slot_keys[kMaxSlots], scale_keys[kMaxScaledSlots];
   nb::object plain_keys[kMaxScaledSlots];  // Under these, a user replaces 8-bit state.
 };
 
@@ -38,8 +38,8 @@ class Binder {
   void forget() { bindings_.clear(); }
 
   void bind(size_t position, i32 formula, int weight, int state, bool sparse, i32 group, u32 seed,
-            double norm_weight, nb::object master_key, nb::tuple slot_keys, nb::tuple scale_keys,
-            nb::tuple plain_keys) {
+            double norm_weight, nb::object product_key, nb::object master_key, nb::tuple slot_keys,
+            nb::tuple scale_keys, nb::tuple plain_keys) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
     Binding b{true,
               sparse,
@@ -50,6 +50,7 @@ class Binder {
               group,
               seed,
               norm_weight,
+              product_key,
               master_key,
               {},
               {},
@@ -158,6 +159,7 @@ class Binder {
     t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
     if (!read_grad(b, param, grad)) return false;
     if (!read_state(entry, step_key_, t.count)) return false;
+    if (!b.product_key.is_none() && !read_state(entry, b.product_key, t.product)) return false;
     if (t.has_master && !read_state(entry, b.master_key, t.master)) return false;
     for (int k = 0; k < b.slots; ++k) {
       if (!read_state(entry, b.slot_keys[k], t.slots[k])) return false;

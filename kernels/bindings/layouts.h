@@ -9,14 +9,14 @@
 
 namespace gpuopt::python {
 
-// For each formula: (name, (its slots' signs, narrowest state, sparse traversal)).
+// For each formula: (name, (its slots' signs, narrowest state, sparse traversal, has a product)).
 inline nanobind::list describe_formulas() {
   nanobind::list formulas;
   for (const Traits& t : all_traits()) {
     nanobind::list signs;
     for (int k = 0; k < t.slots; ++k) signs.append(t.is_signed[k]);
     formulas.append(nanobind::make_tuple(
-        t.name, nanobind::make_tuple(signs, int(t.narrowest_state), int(t.sparse))));
+        t.name, nanobind::make_tuple(signs, int(t.narrowest_state), int(t.sparse), t.has_product)));
   }
   return formulas;
 }
@@ -32,6 +32,7 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Row, scales), OFFSET(Row, count), OFFSET(Row, size), OFFSET(Row, keys);
   OFFSET(Row, entries), OFFSET(Row, width), OFFSET(Row, norm_weight), OFFSET(Row, seed);
   OFFSET(Row, group), OFFSET(Row, flags), OFFSET(Row, count_dtype);
+  OFFSET(Row, product), OFFSET(Row, product_dtype);
   OFFSET(Scalar, constant), OFFSET(Scalar, address), OFFSET(Scalar, dtype);
   OFFSET(Group, lr), OFFSET(Group, weight_decay), OFFSET(Group, numbers), OFFSET(Group, formula);
   OFFSET(Group, flags);

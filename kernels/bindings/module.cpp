@@ -18,8 +18,8 @@ NB_MODULE(_native, m) {
       .def("release", &Binder::release)
       .def("bind", &Binder::bind, nb::arg("position"), nb::arg("formula"), nb::arg("weight"),
            nb::arg("state"), nb::arg("sparse"), nb::arg("group"), nb::arg("seed"),
-           nb::arg("norm_weight"), nb::arg("master_key").none(), nb::arg("slot_keys"),
-           nb::arg("scale_keys"), nb::arg("plain_keys"))
+           nb::arg("norm_weight"), nb::arg("product_key").none(), nb::arg("master_key").none(),
+           nb::arg("slot_keys"), nb::arg("scale_keys"), nb::arg("plain_keys"))
       .def("read", &Binder::read)
       .def("finish", &Binder::finish)
       .def("contents", &Binder::contents)

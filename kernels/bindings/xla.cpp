@@ -72,8 +72,8 @@ ffi::Error norm(void* stream, ffi::RemainingArgs grads, ffi::Result<ffi::AnyBuff
 }
 
 // Operands: lr, norm, the gradients, then what the results after the workspace alias.
-// Results: workspace, counts, and for each leaf its weights, slots, scales and master.
-// `leaves` holds (position, slots, scales, has a master) for each.
+// Results: workspace, counts, and for each leaf its weights, slots, scales, master and product.
+// `leaves` holds (position, slots, scales, has a master, has a product) for each.
 // `group` is a Group as Python packed it.
 template <Run kRun>
 ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -90,8 +90,8 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
   int32_t* counts = static_cast<int32_t*>(next().untyped_data());
 
   std::vector<gpuopt_tensor> tensors;
-  for (size_t i = 0; i < leaves.size() / 4; ++i) {
-    const int32_t* leaf = &leaves[4 * i];
+  for (size_t i = 0; i < leaves.size() / 5; ++i) {
+    const int32_t* leaf = &leaves[5 * i];
     gpuopt_tensor t = with_gradient(operand(operands, 2 + i));
     const ffi::AnyBuffer weights = next();
     t.weights = weights.untyped_data(), t.weight_dtype = dtype_of(weights);
@@ -101,6 +101,7 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
     }
     for (int k = 0; k < leaf[2]; ++k) t.scales[k] = next().untyped_data();
     if (leaf[3]) t.master = next().untyped_data();
+    if (leaf[4]) t.mu_product = number_in(next());
     t.step = {counts + leaf[0], GPUOPT_INT32};
     tensors.push_back(t);
   }

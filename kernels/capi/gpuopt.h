@@ -53,7 +53,8 @@ typedef enum {
   GPUOPT_ADAMW,    /* Adam, always with decoupled decay. */
   GPUOPT_LION,     /* {exp_avg}, always with decoupled decay. */
   GPUOPT_ADAMAX,   /* {exp_avg, exp_inf} */
-  GPUOPT_RADAM     /* As Adam, without AMSGrad. */
+  GPUOPT_RADAM,    /* As Adam, without AMSGrad. */
+  GPUOPT_NADAM     /* As Adam, without AMSGrad, and `mu_product`. */
 } gpuopt_rule_kind;
 
 enum {
@@ -74,19 +75,21 @@ typedef struct {
   double lr, weight_decay, eps;
   double momentum, dampening, lr_decay, rho, alpha, beta1, beta2;
   gpuopt_number lr_at; /* If present, read in place of `lr` when the step runs. */
+  double momentum_decay;
 } gpuopt_rule;
 
-/* Zero the struct, then set what applies. State, scales, master and step start as zero bytes. */
+/* Zero the struct, then set what applies. All state, with the step, starts as zero bytes. */
 typedef struct {
   int64_t size; /* Elements. */
   void* weights;
   const void* grad; /* Null leaves the tensor alone. */
   gpuopt_dtype weight_dtype, grad_dtype, state_dtype;
-  void* state[3];     /* `size` elements each, in the order given by gpuopt_rule_kind. */
-  void* scales[2];    /* With 8-bit state: (size + 31) / 32 bytes per slot. */
-  void* master;       /* Optional: `size` uint16 for bf16 weights, float32 for fp16 ones. */
-  gpuopt_number step; /* The tensor's own count. */
-  uint32_t rule;      /* Index among the rules. */
+  void* state[3];           /* `size` elements each, in the order given by gpuopt_rule_kind. */
+  void* scales[2];          /* With 8-bit state: (size + 31) / 32 bytes per slot. */
+  void* master;             /* Optional: `size` uint16 for bf16 weights, float32 for fp16 ones. */
+  gpuopt_number step;       /* The tensor's own count. */
+  uint32_t rule;            /* Index among the rules. */
+  gpuopt_number mu_product; /* For NAdam: a float64 or float32. */
 } gpuopt_tensor;
 
 /* All zero, or a null pointer on the CPU, gives a plain step. */

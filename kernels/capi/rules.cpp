@@ -29,6 +29,7 @@ const Field kFields[] = {
     {"alpha", &gpuopt_rule::alpha},
     {"beta1", &gpuopt_rule::beta1, 1},
     {"beta2", &gpuopt_rule::beta2, 1},
+    {"momentum_decay", &gpuopt_rule::momentum_decay},
 };
 
 double take(double& field) { return std::exchange(field, 0); }
@@ -78,6 +79,8 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
       return formula("Lion", {take(r.beta1), take(r.beta2)});
     case GPUOPT_ADAMAX: return formula("Adamax", {take(r.eps), take(r.beta1), take(r.beta2)});
     case GPUOPT_RADAM: return formula("Radam", {take(r.eps), take(r.beta1), take(r.beta2)});
+    case GPUOPT_NADAM:
+      return formula("Nadam", {take(r.eps), take(r.beta1), take(r.beta2), take(r.momentum_decay)});
   }
   refuse(name + ".kind is not a gpuopt_rule_kind");
 }
@@ -109,6 +112,9 @@ gpuopt_rule default_rule(gpuopt_rule_kind kind) {
     case GPUOPT_LION: r.lr = 1e-4, r.beta1 = 0.9, r.beta2 = 0.99; break;
     case GPUOPT_ADAMAX: r.lr = 2e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
     case GPUOPT_RADAM: r.lr = 1e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8; break;
+    case GPUOPT_NADAM:
+      r.lr = 2e-3, r.beta1 = 0.9, r.beta2 = 0.999, r.eps = 1e-8, r.momentum_decay = 4e-3;
+      break;
   }
   return r;
 }

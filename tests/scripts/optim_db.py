@@ -9,7 +9,7 @@ from torch.testing._internal.common_optimizers import optim_db
 
 import gpuopt.optim
 from tests.support import targets
-from tests.support.runs import assert_params_close, randn, set_grads
+from tests.support.runs import assert_params_close, randn, set_grads, torch_class
 
 
 def check_valid(target, info, case):
@@ -19,7 +19,7 @@ def check_valid(target, info, case):
     # torch's own CPU code refuses the hint, and rounds float32 tensors' arithmetic.
     plain = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.item, case.kwargs)
     plain.pop("capturable", None)
-    theirs = info.optim_cls([torch.nn.Parameter(v) for v in values], **plain)
+    theirs = torch_class(name)([torch.nn.Parameter(v) for v in values], **plain)
     for step in range(2):
         for optimizer in (ours, theirs):
             set_grads(optimizer, step)

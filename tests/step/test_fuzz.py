@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 from tests.support.cases import TORCH_RULES, each_rule
-from tests.support.runs import params_of, randn
+from tests.support.runs import params_of, randn, torch_class
 from tests.support.targets import CPU, NUMPY
 
 SHAPES = [(), (1,), (7,), (3, 5), (2, 32), (2, 3, 4)]
@@ -28,6 +28,7 @@ NEW_VALUES = {
     "eps": [1e-6, 0.1],
     "maximize": [False, True],
     "betas": [(0.5, 0.6), (0.0, 0.99)],
+    "momentum_decay": [0, 0.7],
     "lr_decay": [0, 0.3],
     "rho": [0.5, 0.95],
     "alpha": [0.6, 0.9],
@@ -64,7 +65,7 @@ class Program:
         return self.target.optimizer(self.name, params, max_grad_norm=self.limit, **self.arguments)
 
     def _make_theirs(self, params):
-        return getattr(torch.optim, self.name)(params, **self.arguments)
+        return torch_class(self.name)(params, **self.arguments)
 
     def _bare_groups(self):
         return [{"params": group["params"]} for group in self.ours.param_groups]

@@ -8,7 +8,11 @@ import gpuopt
 from gpuopt import rules
 from gpuopt.arrays import library_of
 from gpuopt.dispatch import variants, verify
-from tests.support.cases import TORCH_RULES, each_rule
+from gpuopt.dispatch.dispatcher import Dispatcher
+from gpuopt.dispatch.request import Request
+from gpuopt.options import Options
+from gpuopt.state.parameter import Group
+from tests.support.cases import ONE_PER_FORMULA, TORCH_RULES, each_rule
 from tests.support.runs import assert_close, assert_params_close, params_of, randn, run, yardstick
 from tests.support.targets import NUMPY
 
@@ -188,3 +192,19 @@ def test_adamax_divides_by_a_maximum_of_any_size(target, gradient):
     p.grad = target.tensor([gradient])
     target.optimizer("Adamax", [p], lr=0.5, eps=0).step()
     assert p.item() == pytest.approx(0.5, rel=1e-3)
+
+
+def test_one_step_serves_rows_of_every_rule(gpu_target):
+    """Triton prepares all the formulas of a table in one kernel."""
+    chosen = [getattr(rules, name)(**arguments) for name, arguments in ONE_PER_FORMULA]
+
+    def stepped(target):
+        params, entries = [target.tensor(randn(40)) for _ in chosen], [{} for _ in chosen]
+        groups, dispatcher = [Group(rule, rule.lr, 1) for rule in chosen], Dispatcher()
+        for step in range(2):
+            grads = [target.tensor(randn(40, seed=step + 1)) for _ in chosen]
+            request = Request(groups, params, grads, entries, str, entries.__getitem__)
+            dispatcher.step(request, Options(backend=target.backend))
+        return torch.stack(params)
+
+    assert_close(stepped(gpu_target), stepped(NUMPY))

@@ -38,6 +38,22 @@ def run(optimizer, steps, first=0):
     return optimizer
 
 
+class _NAdamInFloat64(torch.optim.NAdam):
+    """torch keeps `mu_product` in the default dtype, whatever the parameters'."""
+
+    def _init_group(self, *arguments):
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float64)
+        try:
+            return super()._init_group(*arguments)
+        finally:
+            torch.set_default_dtype(default)
+
+
+def torch_class(name):
+    return _NAdamInFloat64 if name == "NAdam" else getattr(torch.optim, name)
+
+
 def yardstick(name, params, **arguments):
     """torch's plain loop in float64, on copies."""
     copies = [
@@ -45,7 +61,7 @@ def yardstick(name, params, **arguments):
         for p in params
     ]
     plain = {} if name == "SparseAdam" else {"foreach": False}
-    return getattr(torch.optim, name)([torch.nn.Parameter(p) for p in copies], **plain, **arguments)
+    return torch_class(name)([torch.nn.Parameter(p) for p in copies], **plain, **arguments)
 
 
 def assert_close(actual, expected, tolerance=None):

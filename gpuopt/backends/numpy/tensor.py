@@ -83,8 +83,12 @@ class FlatTensor:
     def update(self, rule: Rule, grad_factor: float) -> None:
         self._stored["step"] += 1
         step = int(self._stored["step"][0])
+        products = {}
+        if key := rule.formula.product:
+            self._stored[key] *= rule.product_factor(step)
+            products[key] = float(self._stored[key][0])
         for indices, g in self._pieces():
-            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}
+            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots} | products
             w, sparse = self._load_weight(indices), self._rows is not None
             w = _apply(rule, w, g * grad_factor, state, step, sparse)
             drawn = encodings.draw(self._seed, step, indices, g)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.backends.triton import memory
+from gpuopt.backends.triton.memory import ROW
 
 
 class Step(NamedTuple):
@@ -15,6 +16,8 @@ class Step(NamedTuple):
     lr: tl.tensor
     sparse: tl.tensor
     in_float64: tl.tensor
+    row: tl.tensor  # Its address,
+    writes: tl.tensor  # and whether this thread may change the tensor's state.
 
 
 class Coefficients(NamedTuple):
@@ -56,6 +59,19 @@ def integer_power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 @triton.jit
 def bias_correction(step: Step, beta: tl.tensor) -> tl.tensor:
     return 1 - integer_power(beta, step.count.to(tl.int64))
+
+
+@triton.jit
+def advance_product(step: Step, factor: tl.tensor) -> tl.tensor:
+    """Multiplies the tensors' running products, and returns them."""
+    address = memory.read(step.row + ROW.product, tl.int64)
+    dtype = memory.read(step.row + ROW.product_dtype, tl.int32)
+    old = memory.read_number(address, dtype, factor)
+    # In C, all state starts as zero bytes.
+    product = tl.where((step.count == 1) & (old == 0), 1.0, old) * factor
+    tl.debug_barrier()  # The compiler may have several threads read one product.
+    memory.write_number(address, dtype, product, step.writes & (address != 0))
+    return product
 
 
 @triton.jit

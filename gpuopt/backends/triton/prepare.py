@@ -49,7 +49,8 @@ def prepare(
     count_at, count_dtype = read(row + ROW.count, tl.int64), read(row + ROW.count_dtype, tl.int32)
     count = memory.read_number(count_at, count_dtype, tl.zeros(r.shape, tl.float64)) + 1
     tl.debug_barrier()  # The compiler may have several threads read one count.
-    memory.write_number(count_at, count_dtype, count, tl.where(live, skip, 1) == 0)
+    writes = tl.where(live, skip, 1) == 0
+    memory.write_number(count_at, count_dtype, count, writes)
     memory.write_scalar(settings + SETTINGS.skipped, skipped, (skip != 0) & (tl.program_id(0) == 0))
 
     group = settings + SETTINGS.bytes + read(row + ROW.group, tl.int32).to(tl.int64) * GROUP.bytes
@@ -61,7 +62,7 @@ def prepare(
     decoupled = (options & memory.DECOUPLED_DECAY) != 0
     l2, shrink = tl.where(decoupled, 0.0, decay), tl.where(decoupled, 1 - lr * decay, 1.0)
     grad_factor = tl.where((options & memory.MAXIMIZE) != 0, factor * -1, factor)
-    step = Step(count, lr, row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64)
+    step = Step(count, lr, row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64, row, writes)
 
     out = prepared + r * PREPARED.bytes
     _write_coefficients(out, 0, (grad_factor, l2, shrink), step.in_float64, live)

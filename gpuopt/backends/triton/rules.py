@@ -12,6 +12,7 @@ from gpuopt.backends.triton.formula import (
     Step,
     add_square,
     add_to_average,
+    advance_product,
     alternative_if,
     bias_correction,
     divide,
@@ -210,6 +211,36 @@ def radam(
     return tl.where(too_early, m, over_root(m, v, eps_inside, eps_outside, V)), (m, v)
 
 
+@triton.jit
+def _nadam_momentum(t: tl.tensor, b1: tl.tensor, momentum_decay: tl.tensor) -> tl.tensor:
+    """As `Nadam::momentum_at`. A bare Python float would be rounded to float32."""
+    exponent = tl.where(t * momentum_decay < 1e6, t * momentum_decay, 1e6)
+    whole = exponent.to(tl.int64)
+    x = (exponent - whole.to(tl.float64)) * tl.full(t.shape, -0.040821994520255166, tl.float64)
+    series = tl.full(t.shape, 1, tl.float64)
+    for k in tl.static_range(9, 0, -1):
+        series = 1 + x / k * series
+    return b1 * (1 - 0.5 * integer_power(tl.full(t.shape, 0.96, tl.float64), whole) * series)
+
+
+@triton.jit
+def prepare_nadam(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, b1, b2, momentum_decay = numbers[:4]
+    mu = _nadam_momentum(step.count, b1, momentum_decay)
+    next_mu = _nadam_momentum(step.count + 1, b1, momentum_decay)
+    product, root = advance_product(step, mu), tl.sqrt(bias_correction(step, b2))
+    inside, outside = guarded_root(step, eps * root, eps * 0)
+    of_gradient, of_moment = (1 - mu) / (1 - product), next_mu / (1 - product * next_mu)
+    return step.lr * root, 0, (b1, 1 - b1, b2, 1 - b2, inside, outside, of_gradient, of_moment)
+
+
+@triton.jit
+def nadam(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.constexpr) -> tl.tuple:
+    b1, gain1, b2, gain2, eps_inside, eps_outside, of_gradient, of_moment = own
+    m, v = add_to_average(state[0], g, b1, gain1), add_square(state[1], g, b2, gain2)
+    return over_root(tl.fma(of_moment, m, of_gradient * g), v, eps_inside, eps_outside, V), (m, v)
+
+
 FORMULAS = {
     "Sgd": (prepare_sgd, sgd),
     "Momentum": (prepare_momentum, momentum),
@@ -224,6 +255,7 @@ FORMULAS = {
     "Lion": (prepare_lion, lion),
     "Adamax": (prepare_adamax, adamax),
     "Radam": (prepare_radam, radam),
+    "Nadam": (prepare_nadam, nadam),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
     raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")

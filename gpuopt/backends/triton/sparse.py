@@ -16,7 +16,7 @@ def _table_row(keys: tl.tensor, k: tl.tensor, entries: tl.tensor) -> tl.tensor:
 @triton.jit
 def find_run(row: tl.tensor, chunk: tl.tensor, EVERY_ROW: tl.constexpr) -> tuple[tl.tensor, ...]:
     """The keys [begin, end) of a table row, and its width: zero if the chunk has nothing to do."""
-    keys, entries = read(row + ROW.keys, tl.int64), read(row + ROW.entries, tl.int64)
+    keys, entries = read(row + ROW.keys, tl.int64), read(row + ROW.entries, tl.int32).to(tl.int64)
     width = read(row + ROW.width, tl.int64)
     if EVERY_ROW:
         target, begin, end = chunk, chunk * 0, entries
