@@ -11,6 +11,7 @@ import torch
 import gpuopt.optim
 from perf import shapes
 from perf.contenders import Factory, Work
+from perf.lion import ForeachLion
 
 CLIP = 1.0
 BYTE_MOVER = "same bytes moved"
@@ -69,6 +70,8 @@ def _eager_forms(rule: str, device: str, target: Target, **arguments: Any) -> li
     """torch's fused form where there is one. Otherwise all that might be the fastest."""
     if rule in ("SGD", "Adam", "AdamW") or (rule == "Adagrad" and device == "cpu"):
         return [Peer("torch fused", _from("torch.optim", rule, fused=True, **arguments), target)]
+    if rule == "Lion":
+        return [Peer("torch foreach", ForeachLion, target)]
     forms = {"torch foreach": True, **({"torch loop": False} if device == "cpu" else {})}
     return [
         Peer(name, _from("torch.optim", rule, foreach=form, **arguments), target)
@@ -94,6 +97,7 @@ def _rule_cases(gpt2: Work, device: str) -> Iterator[Case]:
         ("RMSprop", "RMSprop", {}, Target(3.5, 2.5)),
         ("Adam", "Adam", {}, level),
         ("AMSGrad", "Adam", {"amsgrad": True}, level),
+        *((name, name, {}, Target(2, 2)) for name in ("Lion", "NAdam", "RAdam", "Adamax")),
     ]
     for name, rule, arguments, target in rules:
         yield Case(

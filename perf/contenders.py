@@ -103,7 +103,7 @@ class Contender:
         """For each parameter: its gradient, then all that a step reads and writes."""
         states = (self.optimizer.state.get(p, {}) for p in self.params)
         return [
-            [cast(Tensor, p.grad), p, *(x for key, x in entry.items() if key != "step")]
+            [cast(Tensor, p.grad), p, *(x for x in entry.values() if x.dim())]
             for p, entry in zip(self.params, states, strict=True)
         ]
 
