@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from gpuopt import rules
-from gpuopt.optim import SGD, Adagrad, AdamW, FusedOptimizer, RMSprop
+from gpuopt.optim import SGD, Adagrad, AdamW, FusedOptimizer, Lion, RMSprop
+from gpuopt.optim.groups import field_names
 
 
 class _Served(NamedTuple):
@@ -21,6 +21,10 @@ SERVED = {
     "adamw_bnb_8bit": _Served(AdamW, _8BIT),
     "paged_adamw_8bit": _Served(AdamW, _8BIT),
     "paged_adamw_32bit": _Served(AdamW, _32BIT),
+    "lion_32bit": _Served(Lion, _32BIT),
+    "paged_lion_32bit": _Served(Lion, _32BIT),
+    "lion_8bit": _Served(Lion, _8BIT),
+    "paged_lion_8bit": _Served(Lion, _8BIT),
     "sgd": _Served(SGD, {}, ("momentum", "dampening", "nesterov", "weight_decay")),
     "adagrad": _Served(Adagrad, {}, ("lr_decay", "eps", "weight_decay")),
     "rmsprop": _Served(RMSprop, {}, ("momentum", "alpha", "eps", "centered", "weight_decay")),
@@ -71,6 +75,7 @@ def class_and_keywords(
     name = getattr(args.optim, "value", args.optim)
     served = _served(name, chosen)
     keywords = {"lr": args.learning_rate, **served.keywords}
-    if issubclass(served.optimizer.rule_type, rules.Adam):
-        keywords |= {"betas": (args.adam_beta1, args.adam_beta2), "eps": args.adam_epsilon}
+    if "betas" in (fields := field_names(served.optimizer.rule_type)):
+        keywords["betas"] = args.adam_beta1, args.adam_beta2
+        keywords |= {"eps": args.adam_epsilon} if "eps" in fields else {}
     return served.optimizer, keywords | _parsed(args.optim_args, name, served.optim_args)
