@@ -14,7 +14,7 @@ from gpuopt.options import Options
 from gpuopt.spec import formats
 from gpuopt.spec.table import Variant
 from gpuopt.state import master
-from gpuopt.state.entry import fit_entry, slot_values
+from gpuopt.state.entry import Entry, fit_entry, slot_values
 from gpuopt.state.parameter import Group, Parameter
 
 # Shape, then the offsets of weight and gradient in their buffers: each takes another path.
@@ -67,7 +67,8 @@ def _one_step(
     rule = example_rule(variant.formula, variant.sparse)
     state_dtype = None if variant.state == "float64" else formats.state_dtype_name(variant.state)
     group = Group(rule, rule.lr, len(_TENSORS), state_dtype, variant.master)
-    params, grads, entries = [], [], []
+    params, grads = [], []
+    entries: list[Entry] = []
     for shape, weight_offset, grad_offset in _TENSORS:
         weights = rng.standard_normal(shape).astype(formats.numpy_dtype(variant.weight))
         params.append(Parameter("scratch", _placed(weights, weight_offset, library, device), group))

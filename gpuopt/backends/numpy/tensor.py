@@ -83,7 +83,7 @@ class FlatTensor:
     def update(self, rule: Rule, grad_factor: float) -> None:
         self._stored["step"] += 1
         step = int(self._stored["step"][0])
-        products = {}
+        products: StateValues = {}
         if key := rule.formula.product:
             self._stored[key] *= rule.product_factor(step)
             products[key] = float(self._stored[key][0])
