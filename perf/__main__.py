@@ -10,6 +10,7 @@ import torch
 
 _COMMANDS = {
     "bench": "our step beside its peers (the default)",
+    "chart": "bench.png, from the bench.json in --out",
     "sweep": "GPU launch parameters",
     "compiler": "what the compilers make of each format; needs no GPU",
     "startup": "import time, and the first GPU step on a cold cache",
@@ -41,8 +42,18 @@ def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
             run, arguments.device, arguments.out
         )  # So that a run cut short leaves its figures.
         gc.collect()
-    report.chart(run, arguments.device, arguments.out)
+    report.chart(chosen, arguments.out)
     print("\nTargets missed:", *report.misses(run) or ["none"], sep="\n  ")
+
+
+def _chart(arguments: argparse.Namespace) -> None:
+    from perf import cases, report
+
+    saved = arguments.out / "bench.json"
+    if not saved.exists():
+        raise SystemExit(f"there is no {saved}: run the benchmark first, or pass --out")
+    if not report.chart(cases.all_cases(arguments.device, arguments.quick), arguments.out):
+        raise SystemExit(f"{saved} holds none of the headline cases in perf/cases.py")
 
 
 def _convergence(arguments: argparse.Namespace) -> None:
@@ -99,6 +110,8 @@ def main() -> None:
     backends = arguments.backend or (["triton", "cupy"] if arguments.device == "cuda" else ["cpu"])
     if arguments.command == "bench":
         _bench(arguments, backends)
+    elif arguments.command == "chart":
+        _chart(arguments)
     elif arguments.command == "convergence":
         _convergence(arguments)
     elif arguments.command == "sweep":

@@ -40,6 +40,7 @@ class Case:
     arguments: dict[str, Any] = field(default_factory=dict)
     host_target_us: float | None = None  # Per tensor.
     slow: bool = False  # Its peers compile for minutes, so it runs only when asked for.
+    headline: bool = False  # It has a bar in the chart.
 
 
 def _from(module: str, name: str, **arguments: Any) -> Factory:
@@ -99,6 +100,7 @@ def _rule_cases(gpt2: Work, device: str) -> Iterator[Case]:
         ("AMSGrad", "Adam", {"amsgrad": True}, level),
         *((name, name, {}, Target(2, 2)) for name in ("Lion", "NAdam", "RAdam", "Adamax")),
     ]
+    left_off_the_chart = ("SGD", "Nesterov", "Adagrad", "Adam", "AMSGrad")
     for name, rule, arguments, target in rules:
         yield Case(
             f"{name} fp32, GPT-2",
@@ -106,6 +108,7 @@ def _rule_cases(gpt2: Work, device: str) -> Iterator[Case]:
             rule,
             [limit, *_eager_forms(rule, device, target, **arguments)],
             arguments,
+            headline=name not in left_off_the_chart,
         )
 
 
@@ -194,14 +197,28 @@ def all_cases(device: str, quick: bool) -> list[Case]:
     shards = 4 if device == "cuda" else 32
     cases = [
         *_rule_cases(gpt2, device),
-        Case("Clip + AdamW fp32, GPT-2", gpt2, "AdamW", [clip_first(1.25, 1.35), as_scale], clip),
-        Case("AdamW bf16, GPT-2", bf16, "AdamW", [_fused(2, 1.25), Peer(BYTE_MOVER, None)]),
+        Case(
+            "Clip + AdamW fp32, GPT-2",
+            gpt2,
+            "AdamW",
+            [clip_first(1.25, 1.35), as_scale],
+            clip,
+            headline=True,
+        ),
+        Case(
+            "AdamW bf16, GPT-2",
+            bf16,
+            "AdamW",
+            [_fused(2, 1.25), Peer(BYTE_MOVER, None)],
+            headline=True,
+        ),
         Case(
             "Clip + AdamW bf16 8-bit, GPT-2",
             bf16,
             "AdamW",
             [clip_first(2, 3)],
             clip | {"state_dtype": "8bit"},
+            headline=True,
         ),
         Case(
             "AdamW bf16 master, GPT-2",
@@ -216,6 +233,7 @@ def all_cases(device: str, quick: bool) -> list[Case]:
             "AdamW",
             [_fused(5, 4)],
             host_target_us=1,
+            headline=True,
         ),
         Case("AdamW fp32, ResNet-50", work(shapes.resnet50()), "AdamW", [_fused()]),
         Case("AdamW fp32, LoRA", work(shapes.lora()), "AdamW", [_fused()]),

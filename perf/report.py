@@ -7,6 +7,7 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -100,35 +101,53 @@ def write(run: Run, device: str, out: Path) -> None:
     )
 
 
-def chart(run: Run, device: str, out: Path) -> None:
+class _Bar(NamedTuple):
+    ratio: float
+    case: str
+    peer: str
+
+
+def _headline_bars(measured: dict[str, list[dict[str, Any]]], cases: list[Case]) -> list[_Bar]:
+    """Each headline case beside its fastest peer, shortest bar first."""
+    bars = []
+    for case in cases:
+        optimizers = {peer.name for peer in case.peers if peer.factory}  # Not the byte mover.
+        beside_each = [
+            _Bar(result["ratio"], case.name, result["name"])
+            for result in measured.get(case.name, [])
+            if result["name"] in optimizers and result["ratio"]
+        ]
+        if case.headline and beside_each:
+            bars.append(min(beside_each))
+    return sorted(bars)
+
+
+def chart(cases: list[Case], out: Path) -> bool:
+    """Draws bench.png from the bench.json in `out`. False if that holds no headline case."""
     import matplotlib.pyplot as plt
 
-    bars = [
-        (f"{case.name}  vs  {r.name}", r.ratio, r.target)
-        for case, results in run
-        for r in results[1:]
-        if r.ratio
-    ]
-    figure, axis = plt.subplots(figsize=(10, 1.2 + 0.21 * len(bars)), layout="constrained")
-    for y, (_, ratio, target) in enumerate(bars):
-        axis.barh(
-            y, ratio - 1, left=1, color="tab:orange" if target and ratio < target else "tab:blue"
-        )
-        axis.annotate(
-            f"{ratio:.2f}",
-            (max(ratio, target or 1, 1), y),
-            (4, 0),
+    saved = json.loads((out / "bench.json").read_text())
+    bars = _headline_bars(saved["cases"], cases)
+    if not bars:
+        (out / "bench.png").unlink(missing_ok=True)  # It would show an earlier run.
+        return False
+    figure, axis = plt.subplots(figsize=(10, 1.3 + 0.38 * len(bars)), layout="constrained")
+    axis.barh([bar.case for bar in bars], [bar.ratio for bar in bars], height=0.65)
+    axis.axvline(1, color="black", linewidth=0.8, linestyle="--")
+    for y, bar in enumerate(bars):
+        label = axis.annotate(
+            f"{bar.ratio:.2f}x",
+            (max(bar.ratio, 1), y),
+            (5, 0),
             textcoords="offset points",
             va="center",
-            fontsize=7,
+            weight="bold",
         )
-        axis.plot([target or 1], [y], "k|" if target else " ")
-    axis.set_yticks(range(len(bars)), [label for label, _, _ in bars], fontsize=7)
-    axis.set(
-        xscale="log",
-        xlabel="the peer's time over gpuopt's (ticks are targets, orange missed)",
-        ylim=(len(bars), -1),
-    )
-    axis.set_title(machine(device).split(";")[0], fontsize=9)
-    axis.axvline(1, color="black", linewidth=0.6)
+        axis.annotate(f"  {bar.peer}", (1, 0), xycoords=label, va="bottom", color="dimgray")
+    axis.set_xlim(0, 1.35 * max(bars[-1].ratio, 1))
+    axis.set_xlabel(saved["machine"].split(";")[0], color="dimgray")
+    axis.set_title("How many times as fast as the fastest peer (dashed: equally fast)", loc="left")
+    axis.spines[["top", "right"]].set_visible(False)
     figure.savefig(out / "bench.png", dpi=110)
+    plt.close(figure)
+    return True
