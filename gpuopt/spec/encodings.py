@@ -37,6 +37,7 @@ def draw(seed: int, step: int, indices: NDArray[np.int64], gradient: NDArray[Any
     """A random word per element. `seed` comes from `shard_seed`."""
     counter = indices.astype(np.uint32) * _INDEX_STRIDE + _mix(seed + _mix(step))
     x = counter + gradient.astype(np.float32).view(np.uint32)
+    # Swapping the halves brings the high bits down, so that the product depends on all of them.
     words: Words = x * (x << 16 | x >> 16)
     return words
 
@@ -48,6 +49,7 @@ def noise(drawn: Words, value: int) -> Words:
 
 def round_bf16(x: Floats, random: Words) -> NDArray[Any]:
     in_range = np.abs(x) <= (2 - 2**-7) * 2.0**127
+    # bf16 is the high half. Noise in the low half carries into it as often as x should round up.
     stored = (x.view(np.uint32) + np.where(in_range, random >> 16, 0)) >> 16
     halves: NDArray[np.uint16] = np.where(np.isnan(x), 0x7FC0, stored).astype(np.uint16)
     return np.asarray(halves.view(numpy_dtype("bfloat16")))
@@ -56,6 +58,7 @@ def round_bf16(x: Floats, random: Words) -> NDArray[Any]:
 def _round_small_float(y: NDArray[np.float64], mantissa_bits: int, random: Words) -> NDArray[Any]:
     """The exponent and mantissa fields for y >= 0, in units where the smallest normal is 1."""
     fraction, exponent = np.frexp(y)
+    # A float's bits, read as a fixed-point number, are exponent.mantissa. A subnormal's are just y.
     binades = np.where(y < 1, y, exponent + (2 * fraction - 1))
     position = np.rint(binades * 2**23).astype(np.int64)
     dropped = 23 - mantissa_bits
@@ -80,6 +83,7 @@ def split_master(x: Floats) -> tuple[NDArray[Any], NDArray[np.uint16]]:
 
 def join_master(weight: NDArray[Any], low: NDArray[np.uint16]) -> Floats:
     rounded = weight.astype(np.float32)
+    # The low bits read as negative exactly when the weight was rounded up, which undoes the carry.
     exact = (rounded.view(np.uint32) + low.view(np.int16).astype(np.int64)).astype(np.uint32)
     return np.where(np.isfinite(rounded) & (rounded != 0), exact.view(np.float32), rounded)
 
