@@ -79,12 +79,12 @@ class WorkBuilder:
 
     def _forget_if_stale(self, request: Request, seed: int) -> None:
         """Bindings hold while nothing changes that decides a tensor's state or its row."""
-        groups = [(g.rule.layout, g.size, g.state_dtype, g.master_weights) for g in request.groups]
-        if (seed, request.shared_norm, groups) != self._bound_for:
+        groups = [(g.rule.layout, g.state_dtype, g.master_weights) for g in request.groups]
+        if (current := (seed, request.shared_norm, groups, request.group_of)) != self._bound_for:
             _check_groups(request)
             self._binder.forget()
             self._sparse.clear()
-            self._bound_for = seed, request.shared_norm, groups
+            self._bound_for = current
 
     def _admit_flagged(
         self, request: Request, grads: list[Any], flagged: list[int], seed: int

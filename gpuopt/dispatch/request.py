@@ -1,7 +1,5 @@
 """What a front end asks of one step."""
 
-import bisect
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -28,6 +26,7 @@ class Request:
     """`grads` and `states` hold None where a parameter has none."""
 
     groups: Sequence[Group]
+    group_of: Sequence[int]  # For each parameter.
     params: list[Array]
     grads: list[Array | None]
     states: list[Any]
@@ -44,7 +43,6 @@ class Request:
 
     def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
         """Each position with the index of its group, and a close look at its parameter."""
-        ends = list(itertools.accumulate(group.size for group in self.groups))
         for i in positions:
-            group = bisect.bisect_right(ends, i)
+            group = self.group_of[i]
             yield i, group, Parameter(self.name_of(i), self.params[i], self.groups[group])

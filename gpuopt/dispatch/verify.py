@@ -66,7 +66,7 @@ def _one_step(
     rng = np.random.default_rng(0)
     rule = example_rule(variant.formula, variant.sparse)
     state_dtype = None if variant.state == "float64" else formats.state_dtype_name(variant.state)
-    group = Group(rule, rule.lr, len(_TENSORS), state_dtype, variant.master)
+    group = Group(rule, rule.lr, state_dtype, variant.master)
     params, grads = [], []
     entries: list[Entry] = []
     for shape, weight_offset, grad_offset in _TENSORS:
@@ -85,7 +85,15 @@ def _one_step(
             )
 
     runner = Runner()
-    request = Request([group], [p.array for p in params], grads, entries, str, entries.__getitem__)
+    request = Request(
+        [group],
+        [0] * len(params),
+        [p.array for p in params],
+        grads,
+        entries,
+        str,
+        entries.__getitem__,
+    )
     loaded = runner.load(
         request, Options(backend=backend, max_grad_norm=20.0 if clipping else None)
     )

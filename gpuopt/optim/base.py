@@ -145,6 +145,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             grads, entries = extension.native.gather(params, self.state)
         request = Request(
             self._groups.read(self.param_groups, self.defaults),
+            self._groups.group_of(self.param_groups),
             params,
             grads,
             entries,

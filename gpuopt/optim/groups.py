@@ -58,18 +58,18 @@ def rule_of(rule_type: type[Rule], group: Mapping[str, Any]) -> Rule:
     return rule_type(**values)
 
 
-def read_group(rule_type: type[Rule], group: Mapping[str, Any], size: int) -> Group:
+def read_group(rule_type: type[Rule], group: Mapping[str, Any]) -> Group:
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: a fused step records no graph")
     rule = rule_of(rule_type, group)
     options = Options(**{key: group[key] for key in FORMAT_KEYS if key in group})
     formats.check_state_dtype(rule, options.state_dtype)
-    return Group(rule, group["lr"], size, options.state_dtype, options.master_weights)
+    return Group(rule, group["lr"], options.state_dtype, options.master_weights)
 
 
 def check_new_group(rule_type: type[Rule], group: Mapping[str, Any]) -> None:
     """Reads tensors' values too, which waits for their device."""
-    rule = read_group(rule_type, group, 0).rule
+    rule = read_group(rule_type, group).rule
     for name, value in (rule.hyperparameters | {"lr": group["lr"]}).items():
         check_number(name, value)
         if isinstance(value, torch.Tensor) and not value.is_meta:
@@ -104,6 +104,15 @@ class GroupReader:
         others = {*field_names(rule_type), "differentiable"} - {"lr", *self._own_keys}
         self._keys = [*self._own_keys, *others]
         self._known: dict[int, tuple[list[Any], Group]] = {}
+        self._sizes: list[int] = []
+        self._group_of: list[int] = []
+
+    def group_of(self, param_groups: Sequence[Mapping[str, Any]]) -> list[int]:
+        """The index of each parameter's group."""
+        if (sizes := [len(group["params"]) for group in param_groups]) != self._sizes:
+            self._sizes = sizes
+            self._group_of = [index for index, size in enumerate(sizes) for _ in range(size)]
+        return self._group_of
 
     def forget(self) -> None:
         self._known.clear()
@@ -111,7 +120,7 @@ class GroupReader:
     def read(self, param_groups: Sequence[dict[str, Any]], defaults: dict[str, Any]) -> list[Group]:
         groups, reconciled = [], False
         for index, group in enumerate(param_groups):
-            values, size = list(map(group.get, self._keys)), len(group["params"])
+            values = list(map(group.get, self._keys))
             known = self._known.get(index)
             if known is None or not all(map(operator.is_, values, known[0])):
                 own = values[: len(self._own_keys)]
@@ -120,9 +129,9 @@ class GroupReader:
                     values, reconciled = list(map(group.get, self._keys)), True
                 # Betas may change in place, so a list is kept as a copy, which never matches.
                 values = [list(value) if isinstance(value, list) else value for value in values]
-                known = self._known[index] = values, read_group(self._rule_type, group, size)
-            rule, _, _, state_dtype, master_weights = known[1]
-            groups.append(Group(rule, group["lr"], size, state_dtype, master_weights))
+                known = self._known[index] = values, read_group(self._rule_type, group)
+            rule, _, state_dtype, master_weights = known[1]
+            groups.append(Group(rule, group["lr"], state_dtype, master_weights))
         return groups
 
 
@@ -155,7 +164,7 @@ def parameters(
     wanted: Callable[[int, torch.Tensor], bool] = lambda *_: True,
 ) -> dict[int, Parameter]:
     """By position, a close look at each `wanted` parameter. Frozen integer ones are left out."""
-    read = [read_group(rule_type, group, 0) for group in param_groups]
+    read = [read_group(rule_type, group) for group in param_groups]
     members = [
         (tensor, own)
         for group, own in zip(param_groups, read, strict=True)

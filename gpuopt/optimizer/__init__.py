@@ -24,7 +24,7 @@ from gpuopt.state.parameter import Group, Parameter
 from gpuopt.trees import Structure, Tree
 
 
-def _group(rule: Rule, options: Options, size: int) -> Group:
+def _group(rule: Rule, options: Options) -> Group:
     if not isinstance(rule, Rule):
         raise TypeError(f"rule must be an instance from gpuopt.rules, such as Adam(), not {rule!r}")
     formats.check_state_dtype(rule, options.state_dtype)
@@ -32,7 +32,7 @@ def _group(rule: Rule, options: Options, size: int) -> Group:
         raise ValueError(
             "clip_group can only be 'local' here: gpuopt.optim sums over process groups"
         )
-    return Group(rule, rule.lr, size, options.state_dtype, options.master_weights)
+    return Group(rule, rule.lr, options.state_dtype, options.master_weights)
 
 
 def _family(rule: Rule) -> type[Rule]:
@@ -117,7 +117,7 @@ class State:
 
     def _parameters(self, rule: Rule, params: Tree) -> list[Parameter]:
         leaves, _ = self._leaves(params, "params", writable=True)
-        group = _group(rule, self.options, len(leaves))
+        group = _group(rule, self.options)
         found = [Parameter(self._name_of(k), leaf, group) for k, leaf in enumerate(leaves)]
         for param in found:
             if param.local is not param.array:
@@ -150,11 +150,13 @@ def step(rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[
     )
     weights, foreign_weights = state._leaves(params, "params", writable=True)
     gradients, foreign_gradients = state._leaves(grads, "grads", writable=False)
-    groups = [_group(rule, chosen, len(weights))]
+    groups = [_group(rule, chosen)]
     entries, family = state.entries, _family(rule)
     if state._family not in (None, family):
         entries = [master.only_master(entry) for entry in entries]
-    request = Request(groups, weights, gradients, entries, state._name_of, entries.__getitem__)
+    request = Request(
+        groups, [0] * len(weights), weights, gradients, entries, state._name_of, entries.__getitem__
+    )
     try:
         state._dispatcher.step(request, chosen)
     finally:  # A step that raised before it wrote has left the new entries without a count.

@@ -11,11 +11,10 @@ from gpuopt.spec.rule import Number, Rule
 
 
 class Group(NamedTuple):
-    """`size` consecutive parameters. `lr` replaces the rule's, since schedulers change it often."""
+    """What some parameters share. `lr` replaces the rule's, since schedulers change it often."""
 
     rule: Rule
     lr: Number
-    size: int
     state_dtype: str | None = None
     master_weights: bool = False
 

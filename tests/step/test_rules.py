@@ -200,10 +200,12 @@ def test_one_step_serves_rows_of_every_rule(gpu_target):
 
     def stepped(target):
         params, entries = [target.tensor(randn(40)) for _ in chosen], [{} for _ in chosen]
-        groups, dispatcher = [Group(rule, rule.lr, 1) for rule in chosen], Dispatcher()
+        groups, dispatcher = [Group(rule, rule.lr) for rule in chosen], Dispatcher()
         for step in range(2):
             grads = [target.tensor(randn(40, seed=step + 1)) for _ in chosen]
-            request = Request(groups, params, grads, entries, str, entries.__getitem__)
+            request = Request(
+                groups, range(len(groups)), params, grads, entries, str, entries.__getitem__
+            )
             dispatcher.step(request, Options(backend=target.backend))
         return torch.stack(params)
 
