@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, Unpack
+from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
@@ -14,36 +14,56 @@ from gpuopt.dispatch.admission import check_disjoint
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
-from gpuopt.optimizer import npz
+from gpuopt.optimizer import npz, rule_trees
+from gpuopt.optimizer.rule_trees import Assignment
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
-from gpuopt.spec.rule import Number, Rule
+from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry, load_entry
 from gpuopt.state.parameter import Group, Parameter
 from gpuopt.trees import Structure, Tree
 
+# A rule, or a tree of rules that is a prefix of the parameters' tree.
+Rules: TypeAlias = Any
 
-def _group(rule: Rule, options: Options) -> Group:
-    if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be an instance from gpuopt.rules, such as Adam(), not {rule!r}")
-    formats.check_state_dtype(rule, options.state_dtype)
+
+def _groups(rules: Assignment, options: Options) -> list[Group]:
     if options.clip_group not in (None, "local"):
         raise ValueError(
             "clip_group can only be 'local' here: gpuopt.optim sums over process groups"
         )
-    return Group(rule, rule.lr, options.state_dtype, options.master_weights)
+    for rule in rules.rules:
+        formats.check_state_dtype(rule, options.state_dtype)
+    return [
+        Group(rule, rule.lr, options.state_dtype, options.master_weights) for rule in rules.rules
+    ]
 
 
-def _family(rule: Rule) -> type[Rule]:
-    """Rules of one family, such as Adam and AdamW, can take over each other's state."""
-    return next(kind for kind in type(rule).__mro__ if Rule in kind.__bases__)
+def _keeping_array_rates(
+    own: list[Rule], saved: list[Rule]
+) -> tuple[list[Rule], list[tuple[Array, float]]]:
+    """The saved rules with our rates that are arrays, and the value to write into each array.
+
+    Their owner goes on changing them in place.
+    """
+    rules, kept = list(saved), dict[tuple[int, int], Rule]()
+    values: dict[int, tuple[Array, float]] = {}
+    for k, (ours, theirs) in enumerate(zip(own, saved, strict=True)):
+        if isinstance(ours.lr, Real):
+            continue
+        if values.setdefault(id(ours.lr), (ours.lr, theirs.lr))[1] != theirs.lr:
+            raise ValueError("the checkpoint has several rates for rules that share one lr array")
+        replaced = dataclasses.replace(theirs, lr=ours.lr)
+        rules[k] = kept.setdefault((id(theirs), id(ours.lr)), replaced)
+    return rules, list(values.values())
 
 
 class State:
     """What `init` returns. `entries` holds a dict of arrays for each of `paths`."""
 
-    _family: type[Rule] | None = None  # Of the rule that `entries` belong to.
+    _families: list[type[Rule]] | None = None  # Of the rules that `entries` belong to.
+    _assignment: Assignment | None = None
 
     def __init__(self, structure: Structure, options: Options) -> None:
         self.structure, self.options = structure, options
@@ -51,7 +71,11 @@ class State:
         self._dispatcher = Dispatcher()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key != "_dispatcher"}
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("_dispatcher", "_assignment")
+        }
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved, _dispatcher=Dispatcher())
@@ -74,30 +98,44 @@ class State:
     def skipped_steps(self) -> Array:
         return self._dispatcher.skipped_steps
 
-    def state_dict(self, rule: Rule) -> dict[str, Any]:
-        """A copy of the state as NumPy arrays, with the rule and the seed."""
-        return npz.snapshot(
-            rule, self.options.seed, dict(zip(self.paths, self.entries, strict=True))
-        )
+    def state_dict(self, rule: Rules) -> dict[str, Any]:
+        """A copy of the state as NumPy arrays, with the rules and the seed."""
+        entries = dict(zip(self.paths, self.entries, strict=True))
+        return npz.snapshot(self._assign(rule), self.options.seed, entries)
 
-    def load_state_dict(self, rule: Rule, params: Tree, state_dict: Mapping[str, Any]) -> Rule:
-        """Copies a checkpoint in, converting it to this state's formats. Returns its rule."""
-        saved_rule, seed, saved = npz.restore(state_dict, rule, self.paths)
+    def load_state_dict(self, rule: Rules, params: Tree, state_dict: Mapping[str, Any]) -> Rules:
+        """Copies a checkpoint in, converting it to this state's formats. Returns its rules."""
+        own = self._assign(rule)
+        each, seed, saved = npz.restore(state_dict, own, self.paths)
+        each, rates = _keeping_array_rates(own.each, each)
+        loaded = self.structure.rebuild_like(rule, each)
         options = dataclasses.replace(self.options, seed=seed)
-        pairs = zip(self._parameters(saved_rule, params), saved, strict=True)
+        pairs = zip(self._parameters(loaded, params), saved, strict=True)
         self.entries = [load_entry(param, entry) for param, entry in pairs]
-        self.options, self._family = options, _family(rule)
-        if isinstance(rule.lr, Real):
-            return saved_rule
-        arrays.assign(rule.lr, np.array(saved_rule.lr))  # Its owner goes on changing it in place.
-        return dataclasses.replace(saved_rule, lr=rule.lr)
+        self.options, self._families = options, own.families
+        for array, value in rates:
+            arrays.assign(array, np.array(value))
+        return loaded
 
-    def save(self, rule: Rule, path: str | os.PathLike[str]) -> None:
+    def save(self, rule: Rules, path: str | os.PathLike[str]) -> None:
         """Writes an .npz file, without pickle."""
         npz.write(path, self.state_dict(rule))
 
-    def load(self, rule: Rule, params: Tree, path: str | os.PathLike[str]) -> Rule:
+    def load(self, rule: Rules, params: Tree, path: str | os.PathLike[str]) -> Rules:
         return self.load_state_dict(rule, params, npz.read(path))
+
+    def _assign(self, rule: Rules) -> Assignment:
+        self._assignment = Assignment.of(self.structure, rule, self._assignment)
+        return self._assignment
+
+    def _entries_for(self, rules: Assignment) -> list[Entry]:
+        """Our own list, or a new one in which a rule of another family starts afresh."""
+        if self._families is None or self._families == rules.families:
+            return self.entries
+        return [
+            entry if old is new else master.only_master(entry)
+            for entry, old, new in zip(self.entries, self._families, rules.families, strict=True)
+        ]
 
     def _leaves(self, tree: Tree, name: str, *, writable: bool) -> tuple[list[Array], list[Array]]:
         """The tree's arrays, and which of them are views of a foreign library's."""
@@ -115,17 +153,21 @@ class State:
     def _name_of(self, position: int) -> str:
         return f"params{self.paths[position]}"
 
-    def _parameters(self, rule: Rule, params: Tree) -> list[Parameter]:
+    def _parameters(self, rule: Rules, params: Tree) -> list[Parameter]:
         leaves, _ = self._leaves(params, "params", writable=True)
-        group = _group(rule, self.options)
-        found = [Parameter(self._name_of(k), leaf, group) for k, leaf in enumerate(leaves)]
+        rules = self._assign(rule)
+        groups = _groups(rules, self.options)
+        found = [
+            Parameter(self._name_of(k), leaf, groups[rules.group_of[k]])
+            for k, leaf in enumerate(leaves)
+        ]
         for param in found:
             if param.local is not param.array:
                 raise TypeError(f"{param.name} is a DTensor: use gpuopt.optim")
         return found
 
 
-def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
+def init(rule: Rules, params: Tree, **options: Unpack[Keywords]) -> State:
     """Fresh state for an array, or for lists, tuples and dicts of them."""
     state = State(Structure(params), options_from("gpuopt.init", options))
     found = state._parameters(rule, params)
@@ -134,11 +176,12 @@ def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
     check_disjoint([param.name for param in found], [param.view for param in found])
     for library, device in {(param.library, param.view.device) for param in found}:
         backends.choose(state.options.requested_backend(), library, device)
-    state.entries, state._family = [fit_entry(param, {}) for param in found], _family(rule)
+    state.entries = [fit_entry(param, {}) for param in found]
+    state._families = state._assign(rule).families
     return state
 
 
-def step(rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[Keywords]) -> None:
+def step(rule: Rules, params: Tree, grads: Tree, state: State, **options: Unpack[Keywords]) -> None:
     """Updates `params` and `state` in place. A gradient of None leaves its parameter alone.
 
     Keywords replace those given to `init`, for this step.
@@ -150,25 +193,32 @@ def step(rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[
     )
     weights, foreign_weights = state._leaves(params, "params", writable=True)
     gradients, foreign_gradients = state._leaves(grads, "grads", writable=False)
-    groups = [_group(rule, chosen)]
-    entries, family = state.entries, _family(rule)
-    if state._family not in (None, family):
-        entries = [master.only_master(entry) for entry in entries]
+    rules = state._assign(rule)
+    entries = state._entries_for(rules)
+
+    def entry_to_fill(position: int) -> Entry:
+        # Only once the step writes, so that one that raises keeps the old rules' state.
+        state.entries, state._families = entries, rules.families
+        return entries[position]
+
     request = Request(
-        groups, [0] * len(weights), weights, gradients, entries, state._name_of, entries.__getitem__
+        _groups(rules, chosen),
+        rules.group_of,
+        weights,
+        gradients,
+        entries,
+        state._name_of,
+        entry_to_fill,
     )
-    try:
-        state._dispatcher.step(request, chosen)
-    finally:  # A step that raised before it wrote has left the new entries without a count.
-        if state._family is None or entries is state.entries or any("step" in e for e in entries):
-            state.entries, state._family = entries, family
+    state._dispatcher.step(request, chosen)
+    state.entries, state._families = entries, rules.families
     dlpack.finish_work_on(foreign_weights + foreign_gradients)
 
 
 class Optimizer:
-    """A rule, its parameters and their state. `rule` and `params` may be replaced between steps."""
+    """Rules, parameters and state. `rule` and `params` may be replaced between steps."""
 
-    def __init__(self, rule: Rule, params: Tree, **options: Unpack[Keywords]) -> None:
+    def __init__(self, rule: Rules, params: Tree, **options: Unpack[Keywords]) -> None:
         self.rule, self.params = rule, params
         options_from(type(self).__name__, options)
         self.state = init(rule, params, **options)
@@ -178,12 +228,13 @@ class Optimizer:
         step(self.rule, self.params, grads, self.state)
 
     @property
-    def lr(self) -> Number:
-        return self.rule.lr
+    def lr(self) -> Tree:
+        """The rate that all rules share. If theirs differ, a tree of rates, nested like them."""
+        return rule_trees.rates_of(self.rule)
 
     @lr.setter
-    def lr(self, lr: Number) -> None:
-        self.rule = dataclasses.replace(self.rule, lr=lr)
+    def lr(self, lr: Tree) -> None:
+        self.rule = rule_trees.with_rates(self.rule, lr)
 
     @property
     def backend(self) -> str | None:

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 
 from gpuopt import arrays
+from gpuopt.optimizer.rule_trees import Assignment
 from gpuopt.spec import formats
 from gpuopt.spec.rule import Rule, check_same_variant
 from gpuopt.state.entry import Entry
 
-VERSION = 1
+# One rule is saved as format 1, which every release reads, and several as format 2.
+VERSIONS = (1, 2)
 
 
 def _plain(value: Any) -> Any:
@@ -27,41 +29,59 @@ def _plain(value: Any) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def snapshot(rule: Rule, seed: int, entries: Mapping[str, Entry]) -> dict[str, Any]:
-    return {
-        "version": VERSION,
-        "rule": type(rule).__name__,
-        "hyperparameters": {
-            f.name: _plain(getattr(rule, f.name)) for f in dataclasses.fields(rule)
-        },
-        "seed": seed,
-        "state": {
-            path: {key: np.array(arrays.to_numpy(value)) for key, value in entry.items()}
-            for path, entry in entries.items()
-        },
+def _described(rule: Rule) -> dict[str, Any]:
+    values = {field.name: _plain(getattr(rule, field.name)) for field in dataclasses.fields(rule)}
+    return {"rule": type(rule).__name__, "hyperparameters": values}
+
+
+def snapshot(rules: Assignment, seed: int, entries: Mapping[str, Entry]) -> dict[str, Any]:
+    described = [_described(rule) for rule in rules.rules]
+    header: dict[str, Any] = {"version": 1, **described[0]}
+    if len(described) > 1:
+        rule_of = dict(zip(entries, rules.group_of, strict=True))
+        header = {"version": 2, "rules": described, "rule_of": rule_of}
+    state = {
+        path: {key: np.array(arrays.to_numpy(value)) for key, value in entry.items()}
+        for path, entry in entries.items()
     }
+    return {**header, "seed": seed, "state": state}
+
+
+def _restored(own: Rule, saved: Mapping[str, Any], path: str) -> Rule:
+    try:
+        if saved["rule"] != type(own).__name__:
+            raise ValueError(
+                f"the checkpoint is of {saved['rule']}, but this optimizer is {type(own).__name__}"
+            )
+        check_same_variant(vars(own), saved["hyperparameters"])
+    except ValueError as error:
+        raise ValueError(f"{error}, for params{path}") from None
+    return dataclasses.replace(own, **saved["hyperparameters"])
 
 
 def restore(
-    saved: Mapping[str, Any], own: Rule, paths: Sequence[str]
-) -> tuple[Rule, int, list[Entry]]:
-    """The saved rule, seed and entries, once they are known to be this optimizer's."""
-    if saved.get("version") != VERSION:
+    saved: Mapping[str, Any], own: Assignment, paths: Sequence[str]
+) -> tuple[list[Rule], int, list[Entry]]:
+    """Each parameter's saved rule, the seed and the entries, if they are this optimizer's."""
+    if saved.get("version") not in VERSIONS:
         raise ValueError(
-            f"the checkpoint has version {saved.get('version')}, but this gpuopt reads {VERSION}"
+            f"the checkpoint has version {saved.get('version')}, but this gpuopt reads up to "
+            f"{VERSIONS[-1]}"
         )
-    if saved["rule"] != type(own).__name__:
-        raise ValueError(
-            f"the checkpoint is of {saved['rule']}, but this optimizer is {type(own).__name__}"
-        )
-    check_same_variant(vars(own), saved["hyperparameters"])
     if unmatched := saved["state"].keys() ^ set(paths):
         path = min(unmatched)
         raise ValueError(
             f"params{path} is only in the {'optimizer' if path in paths else 'checkpoint'}"
         )
-    rule = dataclasses.replace(own, **saved["hyperparameters"])
-    return rule, saved["seed"], [saved["state"][path] for path in paths]
+    described = saved.get("rules", [saved])
+    made: dict[tuple[int, int], Rule] = {}
+    rules = []
+    for path, ours in zip(paths, own.group_of, strict=True):
+        theirs = saved["rule_of"][path] if "rules" in saved else 0
+        if (ours, theirs) not in made:
+            made[ours, theirs] = _restored(own.rules[ours], described[theirs], path)
+        rules.append(made[ours, theirs])
+    return rules, saved["seed"], [saved["state"][path] for path in paths]
 
 
 def write(path: str | os.PathLike[str], saved: Mapping[str, Any]) -> None:
@@ -92,7 +112,7 @@ def read(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as members:
             saved: dict[str, Any] = json.loads(members["header"].item())
-            if saved["version"] == VERSION:
+            if saved["version"] in VERSIONS:
                 for position, entry in enumerate(saved["state"].values()):
                     for key, dtype in entry.items():
                         entry[key] = members[f"{position}.{key}"].view(formats.numpy_dtype(dtype))

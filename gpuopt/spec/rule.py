@@ -3,7 +3,7 @@
 import copy
 import enum
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from numbers import Real
@@ -63,6 +63,10 @@ _LABELS = {
 _UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0, "rho": math.nextafter(1.0, 2.0)}
 
 
+def is_schedule(value: Number) -> bool:
+    return callable(value) and not hasattr(value, "shape")
+
+
 def check_number(name: str, value: Number) -> None:
     """Raises torch's error for a hyperparameter out of range. Arrays are only checked for size."""
     if type(value) is float or isinstance(value, Real):
@@ -70,6 +74,8 @@ def check_number(name: str, value: Number) -> None:
             span = "[0, 1]" if name == "rho" else f"[0, {_UPPER_BOUNDS.get(name, math.inf):g})"
             label = _LABELS.get(name, f"{name} value")
             raise ValueError(f"Invalid {label}: {value} ({name} must be in {span})")
+    elif is_schedule(value):
+        raise TypeError(f"{name} may be a schedule only in gpuopt.jax: here, set it between steps")
     elif not hasattr(value, "shape"):
         raise TypeError(f"{name} must be a number or a one-element array, not {value!r}")
     elif math.prod(value.shape) != 1:
@@ -96,6 +102,7 @@ class Rule:
     """The base of the frozen dataclasses in gpuopt.rules."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    __match_args__: ClassVar[tuple[str, ...]]  # The fields' names.
     formulas: ClassVar[tuple[Formula, ...]]
     # Arguments that reach each formula, for the check against NumPy and for the tests. Their steps
     # should be large, so that a wrong one shows even in 16 bits.
@@ -179,10 +186,29 @@ class Rule:
                     raise TypeError(f"{field.name} must be True or False, not {value!r}")
                 object.__setattr__(self, field.name, bool(value))
         for name, value in self.hyperparameters.items():
-            check_number(name, value)
+            if not (name in ("lr", "weight_decay") and is_schedule(value)):
+                check_number(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         vars(self).update({field.name: saved[field.name] for field in fields(self)})
+
+
+def _identity(value: Any) -> Any:
+    """Equal for equal numbers, and for the same array or schedule."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return value if isinstance(value, Real | str) else ("object", id(value))
+
+
+def distinct_rules(rules: Sequence[Rule]) -> tuple[list[Rule], list[int]]:
+    """Each different rule once, and for each of `rules` its index among them."""
+    distinct: dict[Any, tuple[int, Rule]] = {}
+    index_of_object = {}
+    for number, rule in dict(zip(map(id, rules), rules, strict=True)).items():
+        key = type(rule), _identity(tuple(getattr(rule, name) for name in rule.__match_args__))
+        index_of_object[number], _ = distinct.setdefault(key, (len(distinct), rule))
+    indices = list(map(index_of_object.__getitem__, map(id, rules)))
+    return [rule for _, rule in distinct.values()], indices
