@@ -1,0 +1,121 @@
+"""One step as a pure function."""
+
+import math
+from typing import Any, Unpack
+
+import jax
+import jax.numpy as jnp
+
+from gpuopt.errors import ArrayValueError, Naming
+from gpuopt.jax import calls
+from gpuopt.jax.norm import global_norm, varying_axes
+from gpuopt.jax.state import State, buffers_of, check_options, format_of, named_leaves
+from gpuopt.options import Keywords, Options, options_from
+from gpuopt.spec import formats
+from gpuopt.spec.formats import EIGHT_BIT, Buffer
+from gpuopt.spec.rule import Rule
+from gpuopt.trees import Tree
+
+
+def _check_entry(
+    buffers: list[Buffer], entry: dict[str, Any], param: jax.Array, in_8bit: bool
+) -> None:
+    found = {key: (array.dtype.name, array.shape) for key, array in entry.items()}
+    needed = {key: (dtype, shape) for key, dtype, shape in buffers}
+    row = math.prod(param.shape[1:]) if param.ndim > 1 else param.size
+    if in_8bit and varying_axes(param) and (found != needed or row % formats.SCALE_BLOCK):
+        raise ArrayValueError(
+            "an array is sharded in a way that splits the blocks of state_dtype='8bit'"
+        )
+    if found != needed:
+        raise ArrayValueError(f"an array needs state {needed} for this rule, but has {found}")
+
+
+def _leaf(
+    rule: Rule,
+    options: Options,
+    position: int,
+    name: str,
+    param: Any,
+    grad: Any,
+    entry: dict[str, Any],
+) -> tuple[calls.Leaf, list[str]]:
+    """One parameter's operands, and the keys of its state among them."""
+    format = format_of(
+        rule, param, options, blocks=any(formats.codes_key(slot) in entry for slot in rule.slots)
+    )
+    buffers = buffers_of(rule, format, param.shape)
+    _check_entry(buffers, entry, param, format.state == EIGHT_BIT)
+    grad = jnp.asarray(grad)
+    if grad.shape != param.shape:
+        raise ArrayValueError(
+            f"an array has shape {param.shape}, but its gradient has {grad.shape}"
+        )
+    with Naming(f"the gradient of {name}"):
+        grad = grad.astype(formats.kernel_grad_dtype(format.weight, grad.dtype.name))
+    if extra := varying_axes(grad) - varying_axes(param):
+        raise ArrayValueError(
+            f"an array is replicated over {set(extra)}, but its gradient is not: "
+            "average it with pmean"
+        )
+    if missing := varying_axes(param) - varying_axes(grad):
+        grad = jax.lax.pcast(grad, tuple(missing), to="varying")
+    keys = [buffer.key for buffer in buffers]
+    layout = (
+        len(rule.slots),
+        len(format.scale_keys(rule)),
+        format.master,
+        bool(rule.formula.product),
+    )
+    return calls.Leaf(position, grad, [param, *(entry[key] for key in keys)], layout), keys
+
+
+def _spread_none(grad: Any, params: Tree) -> Any:
+    return jax.tree.map(lambda _: None, params) if grad is None else grad
+
+
+def step(
+    rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[Keywords]
+) -> tuple[Tree, State]:
+    """The new parameters and state: in place, if they are donated to `jax.jit`.
+
+    `rule.lr` may be traced. A gradient of None leaves its parameter alone. Keywords replace those
+    given to `init`, for this step.
+    """
+    if not isinstance(state, State):
+        raise TypeError(f"state must come from gpuopt.jax.init, not be a {type(state).__name__}")
+    chosen = options_from("gpuopt.jax.step", vars(state.options) | options)
+    check_options(rule, chosen)
+    names, weights, structure = named_leaves(params)
+    if (state.counts.dtype, state.counts.shape) != (jnp.int32, (len(weights),)):
+        raise ValueError(
+            f"state.counts must be int32[{len(weights)}], not {jax.typeof(state.counts)}"
+        )
+    try:
+        grads = jax.tree.map(_spread_none, grads, params, is_leaf=lambda grad: grad is None)
+        gradients, entries = structure.flatten_up_to(grads), structure.flatten_up_to(state.entries)
+    except ValueError as error:
+        raise ValueError(f"grads or state is not nested like params: {error}") from error
+    leaves, keys = [], []
+    for position, (name, grad) in enumerate(zip(names, gradients, strict=True)):
+        if grad is not None:
+            with Naming(name):
+                leaf, own_keys = _leaf(
+                    rule, chosen, position, name, weights[position], grad, entries[position]
+                )
+            leaves.append(leaf)
+            keys.append(own_keys)
+
+    norm = jnp.zeros((), state.grad_norm.dtype)
+    if chosen.max_grad_norm:
+        norm = global_norm([leaf.grad for leaf in leaves], norm, chosen.clip_group)
+    counts, updated = calls.update(
+        rule, chosen, jnp.asarray(rule.lr, float), norm, state.counts, leaves
+    )
+    for leaf, own_keys, (weight, *buffers) in zip(leaves, keys, updated, strict=True):
+        weights[leaf.position] = weight
+        entries[leaf.position] = dict(zip(own_keys, buffers, strict=True))
+    skipped = state.skipped_steps + ~jnp.isfinite(norm)
+    return structure.unflatten(weights), State(
+        structure.unflatten(entries), counts, norm, skipped, state.options
+    )
