@@ -5,12 +5,13 @@ from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from gpuopt.backends.settings import pack_after_rate
 from gpuopt.options import Options
 from gpuopt.spec import table
-from gpuopt.spec.rule import Rule
+from gpuopt.spec.rule import Number, Rule, distinct_rules, is_schedule
 
 try:
     from gpuopt import _xla
@@ -25,12 +26,15 @@ for _platform in ("cpu", "CUDA"):
 
 # XLA's compile time grows faster than the operands of one call.
 _LEAVES_PER_CALL = 50
+# As a Scalar's address: the handler points it at the group's row of its first operand.
+_IN_THE_OPERAND = 1
 
 Item = TypeVar("Item")
 
 
 class Leaf(NamedTuple):
     position: int
+    rule: Rule
     grad: jax.Array
     written: list[jax.Array]  # The weights, slots, scales, master and product.
     layout: tuple[int, int, bool, bool]  # How many slots and scales; any master and product.
@@ -40,56 +44,75 @@ def _calls(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
     return (items[k : k + _LEAVES_PER_CALL] for k in range(0, len(items), _LEAVES_PER_CALL))
 
 
-def _workspace(tensors: int) -> Any:
-    return jax.ShapeDtypeStruct((_xla.workspace_size(tensors),), np.uint8)
+def _workspace(groups: int, tensors: int) -> Any:
+    return jax.ShapeDtypeStruct((_xla.workspace_size(groups, tensors),), np.uint8)
 
 
 def partial_norms(grads: Sequence[jax.Array], like: jax.Array) -> list[jax.Array]:
     """Norms that together cover `grads`. Each has the type of `like`."""
     return [
-        jax.ffi.ffi_call("gpuopt_norm", (_workspace(len(part)), like), vmap_method="sequential")(
+        jax.ffi.ffi_call("gpuopt_norm", (_workspace(0, len(part)), like), vmap_method="sequential")(
             *part
         )[1]
         for part in _calls(grads)
     ]
 
 
-def _pack_number(name: str, value: Any) -> bytes:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a Python number: in gpuopt.jax only lr may be an array")
-    return table.SCALAR.pack(value, 0, 0)
+def _traced(name: str, number: Number, count: jax.Array) -> jax.Array:
+    value = jnp.asarray(number(count) if is_schedule(number) else number, float)
+    if value.size != 1:
+        raise ValueError(f"the schedule for {name} gave shape {value.shape}, not one number")
+    return value.reshape(())
 
 
-def _attributes(rule: Rule, options: Options) -> dict[str, Any]:
-    group = _pack_number("lr", 0) + pack_after_rate(rule, _pack_number)
-    return {
-        "group": np.frombuffer(group, np.int64),
-        "max_grad_norm": np.float64(options.max_grad_norm or 0),
-        "seed": np.uint64(options.seed),
-    }
+class _Group:
+    """A rule as the handlers take it: a packed Group, and an array of its rate and its decay."""
+
+    def __init__(self, rule: Rule, count: jax.Array) -> None:
+        # Even a constant rate is an operand, or an eager step would compile anew for each rate.
+        packed = table.SCALAR.pack(0, _IN_THE_OPERAND, 0) + pack_after_rate(rule, self._pack)
+        self.words = np.frombuffer(packed, np.int64)
+        numbers = {"lr": rule.lr, "weight_decay": rule.weight_decay}
+        self.numbers = jnp.stack([_traced(name, x, count) for name, x in numbers.items()])
+
+    def _pack(self, name: str, number: Number) -> bytes:
+        if isinstance(number, Real):
+            return table.SCALAR.pack(number, 0, 0)
+        if name != "weight_decay":
+            raise TypeError(
+                f"{name} must be a Python number: in gpuopt.jax only lr may be an array, or "
+                "weight_decay"
+            )
+        return table.SCALAR.pack(0, _IN_THE_OPERAND, 0)
 
 
 def update(
-    rule: Rule,
-    options: Options,
-    lr: jax.Array,
-    norm: jax.Array,
-    counts: jax.Array,
-    leaves: Sequence[Leaf],
+    options: Options, norm: jax.Array, counts: jax.Array, leaves: Sequence[Leaf]
 ) -> tuple[jax.Array, list[list[jax.Array]]]:
     """The new counts, and each leaf's new `written`."""
-    attributes, updated = _attributes(rule, options), []
-    for part in _calls(leaves):
-        read = [lr, norm, *(leaf.grad for leaf in part)]
-        written = [counts, *(array for leaf in part for array in leaf.written)]
+    rules, group_of = distinct_rules([leaf.rule for leaf in leaves])
+    steps_taken = counts.max(initial=0)
+    groups, updated = [_Group(rule, steps_taken) for rule in rules], []
+    for part in _calls(list(zip(leaves, group_of, strict=True))):
+        used = list(dict.fromkeys(group for _, group in part))
+        numbers = jnp.stack([groups[group].numbers for group in used])
+        read = [numbers, norm, *(leaf.grad for leaf, _ in part)]
+        written = [counts, *(array for leaf, _ in part for array in leaf.written)]
         call = jax.ffi.ffi_call(
             "gpuopt_step",
-            (_workspace(len(part)), *written),
+            (_workspace(len(used), len(part)), *written),
             input_output_aliases={len(read) + k: 1 + k for k in range(len(written))},
             vmap_method="sequential",
         )
-        layout = np.array([(leaf.position, *leaf.layout) for leaf in part], np.int32).reshape(-1)
-        _, counts, *results = call(*read, *written, leaves=layout, **attributes)
+        layout = [(leaf.position, used.index(group), *leaf.layout) for leaf, group in part]
+        _, counts, *results = call(
+            *read,
+            *written,
+            groups=np.concatenate([groups[group].words for group in used]),
+            max_grad_norm=np.float64(options.max_grad_norm or 0),
+            seed=np.uint64(options.seed),
+            leaves=np.array(layout, np.int32).reshape(-1),
+        )
         remaining = iter(results)
-        updated += [[next(remaining) for _ in leaf.written] for leaf in part]
+        updated += [[next(remaining) for _ in leaf.written] for leaf, _ in part]
     return counts, updated

@@ -1,6 +1,7 @@
 """The state of gpuopt.jax: creating it, sharding it and reading it."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from gpuopt.errors import Naming
 from gpuopt.jax.norm import varying_axes
+from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, Buffer, Format
@@ -35,10 +37,9 @@ def named_leaves(params: Tree) -> tuple[list[str], list[Any], Any]:
     return names, [jnp.asarray(leaf) for _, leaf in pairs], structure
 
 
-def check_options(rule: Rule, options: Options) -> None:
-    if not isinstance(rule, Rule):
-        raise TypeError(f"rule must be an instance from gpuopt.rules, such as Adam(), not {rule!r}")
-    formats.check_state_dtype(rule, options.state_dtype)
+def check_options(rules: Sequence[Rule], options: Options) -> None:
+    for rule in rules:
+        formats.check_state_dtype(rule, options.state_dtype)
     if options.backend != "auto":
         raise ValueError(
             f"backend={options.backend!r} cannot be chosen in gpuopt.jax: XLA places the step"
@@ -102,15 +103,16 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
     return entry
 
 
-def init(rule: Rule, params: Tree, **options: Unpack[Keywords]) -> State:
-    """Fresh state for a pytree of parameters, placed like them."""
+def init(rule: Tree, params: Tree, **options: Unpack[Keywords]) -> State:
+    """Fresh state for a pytree of parameters, placed like them. `rule` may be a tree of rules."""
     chosen = options_from("gpuopt.jax.init", options)
-    check_options(rule, chosen)
+    rules = rule_of_each(rule, params)
+    check_options(rules, chosen)
     names, leaves, structure = named_leaves(params)
     entries = []
-    for name, param in zip(names, leaves, strict=True):
+    for name, param, own in zip(names, leaves, rules, strict=True):
         with Naming(name):
-            entries.append(_fresh_entry(rule, param, chosen))
+            entries.append(_fresh_entry(own, param, chosen))
     counts = jnp.zeros(len(leaves), jnp.int32)
     return State(
         structure.unflatten(entries), counts, jnp.zeros((), float), jnp.zeros((), jnp.int32), chosen

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
+from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.jax.state import State, buffers_of, check_options, format_of, named_leaves
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
@@ -67,7 +68,7 @@ def _leaf(
         format.master,
         bool(rule.formula.product),
     )
-    return calls.Leaf(position, grad, [param, *(entry[key] for key in keys)], layout), keys
+    return calls.Leaf(position, rule, grad, [param, *(entry[key] for key in keys)], layout), keys
 
 
 def _spread_none(grad: Any, params: Tree) -> Any:
@@ -75,17 +76,18 @@ def _spread_none(grad: Any, params: Tree) -> Any:
 
 
 def step(
-    rule: Rule, params: Tree, grads: Tree, state: State, **options: Unpack[Keywords]
+    rule: Tree, params: Tree, grads: Tree, state: State, **options: Unpack[Keywords]
 ) -> tuple[Tree, State]:
     """The new parameters and state: in place, if they are donated to `jax.jit`.
 
-    `rule.lr` may be traced. A gradient of None leaves its parameter alone. Keywords replace those
-    given to `init`, for this step.
+    `rule` may be a tree of rules, whose `lr` and `weight_decay` may be traced or schedules.
+    A gradient of None leaves its parameter alone. Keywords replace those of `init`, for this step.
     """
     if not isinstance(state, State):
         raise TypeError(f"state must come from gpuopt.jax.init, not be a {type(state).__name__}")
     chosen = options_from("gpuopt.jax.step", vars(state.options) | options)
-    check_options(rule, chosen)
+    rules = rule_of_each(rule, params)
+    check_options(rules, chosen)
     names, weights, structure = named_leaves(params)
     if (state.counts.dtype, state.counts.shape) != (jnp.int32, (len(weights),)):
         raise ValueError(
@@ -101,7 +103,13 @@ def step(
         if grad is not None:
             with Naming(name):
                 leaf, own_keys = _leaf(
-                    rule, chosen, position, name, weights[position], grad, entries[position]
+                    rules[position],
+                    chosen,
+                    position,
+                    name,
+                    weights[position],
+                    grad,
+                    entries[position],
                 )
             leaves.append(leaf)
             keys.append(own_keys)
@@ -109,9 +117,7 @@ def step(
     norm = jnp.zeros((), state.grad_norm.dtype)
     if chosen.max_grad_norm:
         norm = global_norm([leaf.grad for leaf in leaves], norm, chosen.clip_group)
-    counts, updated = calls.update(
-        rule, chosen, jnp.asarray(rule.lr, float), norm, state.counts, leaves
-    )
+    counts, updated = calls.update(chosen, norm, state.counts, leaves)
     for leaf, own_keys, (weight, *buffers) in zip(leaves, keys, updated, strict=True):
         weights[leaf.position] = weight
         entries[leaf.position] = dict(zip(own_keys, buffers, strict=True))

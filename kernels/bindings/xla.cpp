@@ -71,13 +71,29 @@ ffi::Error norm(void* stream, ffi::RemainingArgs grads, ffi::Result<ffi::AnyBuff
       capi::guarded([&] { kRun(capi::plan_norm(tensors.data(), tensors.size(), &options)); }));
 }
 
-// Operands: lr, norm, the gradients, then what the results after the workspace alias.
+// One row of the attribute `leaves`.
+struct Leaf {
+  i32 position, group, slots, scales, has_master, has_product;
+};
+
+// Python packs the groups, and marks with an address each rate and decay that is in `numbers`.
+std::vector<Group> groups_reading(ffi::Span<const int64_t> packed, const ffi::AnyBuffer& numbers) {
+  std::vector<Group> groups(packed.size() * sizeof(i64) / sizeof(Group));
+  std::memcpy(groups.data(), packed.begin(), groups.size() * sizeof(Group));
+  Scalar next = capi::scalar_of(number_in(numbers), 0, "lr");
+  for (Group& group : groups)
+    for (Scalar* scalar : {&group.lr, &group.weight_decay}) {
+      if (scalar->address) *scalar = next;
+      next.address += bytes_of(Dtype(next.dtype));
+    }
+  return groups;
+}
+
+// Operands: each group's rate and decay, the norm, the gradients, then what the results alias.
 // Results: workspace, counts, and for each leaf its weights, slots, scales, master and product.
-// `leaves` holds (position, slots, scales, has a master, has a product) for each.
-// `group` is a Group as Python packed it.
 template <Run kRun>
 ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                ffi::Span<const int64_t> group, double max_grad_norm, uint64_t seed,
+                ffi::Span<const int64_t> groups, double max_grad_norm, uint64_t seed,
                 ffi::Span<const int32_t> leaves) {
   size_t used = 0;
   const auto next = [&] { return **results.get<ffi::AnyBuffer>(used++); };
@@ -85,29 +101,28 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
   options.max_grad_norm = max_grad_norm;
   options.grad_norm_is_given = 1;
   options.seed = seed;
-  std::vector<Group> groups(1);
-  std::memcpy(groups.data(), group.begin(), sizeof(Group));
   int32_t* counts = static_cast<int32_t*>(next().untyped_data());
 
   std::vector<gpuopt_tensor> tensors;
-  for (size_t i = 0; i < leaves.size() / 5; ++i) {
-    const int32_t* leaf = &leaves[5 * i];
+  for (size_t i = 0; i < leaves.size() * sizeof(i32) / sizeof(Leaf); ++i) {
+    const Leaf& leaf = reinterpret_cast<const Leaf*>(leaves.begin())[i];
     gpuopt_tensor t = with_gradient(operand(operands, 2 + i));
     const ffi::AnyBuffer weights = next();
     t.weights = weights.untyped_data(), t.weight_dtype = dtype_of(weights);
-    for (int k = 0; k < leaf[1]; ++k) {
+    for (int k = 0; k < leaf.slots; ++k) {
       const ffi::AnyBuffer slot = next();
       t.state[k] = slot.untyped_data(), t.state_dtype = dtype_of(slot);
     }
-    for (int k = 0; k < leaf[2]; ++k) t.scales[k] = next().untyped_data();
-    if (leaf[3]) t.master = next().untyped_data();
-    if (leaf[4]) t.mu_product = number_in(next());
-    t.step = {counts + leaf[0], GPUOPT_INT32};
+    for (int k = 0; k < leaf.scales; ++k) t.scales[k] = next().untyped_data();
+    if (leaf.has_master) t.master = next().untyped_data();
+    if (leaf.has_product) t.mu_product = number_in(next());
+    t.step = {counts + leaf.position, GPUOPT_INT32};
+    t.rule = leaf.group;
     tensors.push_back(t);
   }
   return error_of(capi::guarded([&] {
-    groups[0].lr = capi::scalar_of(number_in(operand(operands, 0)), 0, "lr");
-    kRun(capi::plan_step(groups, tensors.data(), tensors.size(), &options));
+    kRun(capi::plan_step(groups_reading(groups, operand(operands, 0)), tensors.data(),
+                         tensors.size(), &options));
   }));
 }
 
@@ -124,7 +139,7 @@ auto step_signature(Binding&& binding) {
   return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
-      .template Attr<ffi::Span<const int64_t>>("group")
+      .template Attr<ffi::Span<const int64_t>>("groups")
       .template Attr<double>("max_grad_norm")
       .template Attr<uint64_t>("seed")
       .template Attr<ffi::Span<const int32_t>>("leaves");
@@ -182,5 +197,5 @@ NB_MODULE(_xla, m) {
     return nb::make_tuple(capsule_of(cuda ? kCudaNorm : kCpuNorm),
                           capsule_of(cuda ? kCudaStep : kCpuStep));
   });
-  m.def("workspace_size", [](size_t tensors) { return gpuopt_cuda_workspace_size(1, tensors); });
+  m.def("workspace_size", gpuopt_cuda_workspace_size);
 }

@@ -21,6 +21,8 @@ void check_numbers_by_address(Call& call) {
     const double lr = value_of(call.groups()[r].lr);
     // A schedule can miss zero by a rounding error.
     check(lr > -1e-12 && lr < HUGE_VAL, "the number at rules[" + std::to_string(r) + "].lr_at", lr);
+    const double decay = value_of(call.groups()[r].weight_decay);
+    check(decay > -1e-12 && decay < HUGE_VAL, "weight_decay", decay);
   }
 }
 

@@ -11,7 +11,7 @@ from gpuopt.backends.gpu import Tuning
 from gpuopt.dispatch.variants import pairwise_cover
 
 assert gpuopt.__file__.startswith(sys.prefix)
-assert _xla.workspace_size(1) > 0
+assert _xla.workspace_size(1, 1) > 0
 
 x = np.random.default_rng(0).standard_normal((64, 3))
 y, z = x @ [1, -2, 3], np.zeros(3)
