@@ -170,9 +170,13 @@ XLA_FFI_DEFINE_HANDLER(kCpuNorm, norm_on_cpu, norm_signature(ffi::Ffi::Bind()));
 XLA_FFI_DEFINE_HANDLER(kCpuStep, step_on_cpu, step_signature(ffi::Ffi::Bind()));
 
 #ifdef GPUOPT_CUDA
+// Safe in a command buffer: they only launch kernels, chosen by attributes, shapes and addresses.
+// The tables travel as kernel arguments, and nothing is allocated, copied or queried.
 auto on_stream() { return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>(); }
-XLA_FFI_DEFINE_HANDLER(kCudaNorm, norm<capi::run_on_cuda>, norm_signature(on_stream()));
-XLA_FFI_DEFINE_HANDLER(kCudaStep, step<capi::run_on_cuda>, step_signature(on_stream()));
+XLA_FFI_DEFINE_HANDLER(kCudaNorm, norm<capi::run_on_cuda>, norm_signature(on_stream()),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kCudaStep, step<capi::run_on_cuda>, step_signature(on_stream()),
+                       {ffi::Traits::kCmdBufferCompatible});
 #else
 ffi::Error not_built(ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary) {
   return ffi::Error(

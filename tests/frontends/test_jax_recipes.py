@@ -5,15 +5,20 @@ import functools
 import pytest
 
 # First, since it sets up XLA.
-from tests.frontends.test_jax import assert_trees_close, random_tree
+from tests.frontends.test_jax import FORMATS, assert_trees_close, random_tree
 
 # isort: split
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+import orbax.checkpoint as ocp
+from flax import linen, nnx, serialization
+from flax.training.train_state import TrainState
 
 import gpuopt.jax
-from gpuopt.rules import SGD, AdamW, Lion
+from gpuopt.rules import SGD, AdamW, Lion, NAdam
+from tests.support.runs import python
 
 SHAPES = {"body": {"w": (8, 64), "b": (8,)}, "head": [(4, 32), (4,)]}
 SCHEDULE = optax.warmup_cosine_decay_schedule(0, 0.125, 2, 6)
@@ -110,3 +115,135 @@ def test_interleaved_rules_take_no_more_calls_than_one():
 def test_a_tree_that_does_not_fit_names_the_path(rules, message):
     with pytest.raises((TypeError, ValueError), match=message):
         stepped(rules)
+
+
+def assert_trees_equal(actual, expected):
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), actual, expected)
+
+
+@pytest.mark.parametrize(("dtype", "options"), FORMATS)
+def test_as_optax_gives_the_direct_steps_weights_and_state(dtype, options):
+    options = {**options, "max_grad_norm": 1.0, "seed": 3}
+    ours, state = optimized(gpuopt.jax.as_optax(RULES, **options), dtype=dtype)
+    expected, expected_state = stepped(RULES, dtype=dtype, **options)
+    if jnp.dtype(dtype).itemsize == 2:
+        assert_trees_equal((ours, state), (expected, expected_state))
+    else:  # The difference and the sum each round once.
+        assert_trees_close((ours, state), (expected, expected_state), 1e-6)
+
+
+@pytest.mark.parametrize("master_weights", [False, True])
+def test_as_optax_keeps_updates_far_below_a_bf16_step(master_weights):
+    tx = gpuopt.jax.as_optax(SGD(1e-4), master_weights=master_weights)
+
+    def step(carry, _):
+        updates, state = tx.update(jnp.ones(4096, jnp.bfloat16), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    w = jnp.ones(4096, jnp.bfloat16).at[0].set(-jnp.inf)
+    (w, _), _ = jax.lax.scan(step, (w, tx.init(w)), length=1000)
+    assert w[0] == -jnp.inf
+    assert w[1:].astype(float).mean() == pytest.approx(0.9, abs=0.002)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_as_optax_in_a_chain_and_in_multisteps(dtype):
+    def run(adamw):
+        chained = optax.chain(optax.clip_by_global_norm(1.0), adamw)
+        return optimized(optax.MultiSteps(chained, 2), steps=8, dtype=dtype)
+
+    ours, state = run(gpuopt.jax.as_optax(AdamW(SCHEDULE, (0.5, 0.75), 0.01, 0.5)))
+    expected, _ = run(optax.adamw(SCHEDULE, 0.5, 0.75, 0.01, weight_decay=0.5))
+    assert state.inner_opt_state[1].counts.tolist() == [4] * 4
+    assert_trees_close(ours, expected, 2e-6 if dtype == "float32" else 2**-5)
+
+
+def test_as_optax_asks_for_params():
+    tx = gpuopt.jax.as_optax(SGD())
+    with pytest.raises(ValueError, match="needs params"):
+        tx.update(tree(1), tx.init(tree(0)))
+
+
+def test_optax_and_flax_stay_optional():
+    script = "import sys; sys.modules.update(optax=None, flax=None); import gpuopt.jax as j, gpuopt"
+    assert (
+        python("-c", f"{script}; print(j.init(gpuopt.rules.SGD(), 1.0).counts)").stdout == "[0]\n"
+    )
+
+
+X = np.linspace(-1, 1, 128, dtype=np.float32).reshape(4, 32)
+
+
+def decaying_matrices(params):
+    rule = functools.partial(AdamW, SCHEDULE, eps=0.01)
+    return jax.tree.map(lambda p: rule(weight_decay=0.5 if p.ndim > 1 else 0), params)
+
+
+def optax_twin():
+    matrices = functools.partial(jax.tree.map, lambda p: p.ndim > 1)
+    return optax.adamw(SCHEDULE, eps=0.01, weight_decay=0.5, mask=matrices)
+
+
+@pytest.mark.parametrize("boxed", [False, True], ids=["plain", "partitioned"])
+def test_flaxs_train_state_follows_optax(boxed):
+    init = linen.initializers.ones
+    model = linen.Dense(
+        8, kernel_init=linen.with_partitioning(init, ("x", None)) if boxed else init
+    )
+    params = model.init(jax.random.key(0), X)
+
+    def trained(tx):
+        state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+        loss = lambda p: jnp.square(model.apply(p, X) - 1).mean()  # noqa: E731
+        step = jax.jit(lambda state: state.apply_gradients(grads=jax.grad(loss)(state.params)))
+        return functools.reduce(lambda state, _: step(state), range(4), state).params
+
+    assert_trees_close(
+        trained(gpuopt.jax.as_optax(decaying_matrices(params))), trained(optax_twin()), 1e-5
+    )
+
+
+@pytest.mark.parametrize("rules", ["mapped", "dict"])
+def test_nnx_optimizer_follows_optax(rules):
+    def trained(make_tx):
+        model = nnx.Sequential(
+            nnx.Linear(32, 8, rngs=nnx.Rngs(0)), nnx.Linear(8, 1, rngs=nnx.Rngs(1))
+        )
+        optimizer = nnx.Optimizer(model, make_tx(nnx.state(model, nnx.Param)), wrt=nnx.Param)
+
+        @nnx.jit
+        def step(model, optimizer):
+            optimizer.update(model, nnx.grad(lambda m: jnp.square(m(X) - 1).mean())(model))
+
+        for _ in range(4):
+            step(model, optimizer)
+        return jax.tree.leaves(nnx.state(model))
+
+    def ours(params):
+        return gpuopt.jax.as_optax(
+            decaying_matrices(params if rules == "mapped" else nnx.to_pure_dict(params))
+        )
+
+    assert_trees_close(trained(ours), trained(lambda _: optax_twin()), 1e-5)
+
+
+def through_flax(saved, template, folder):
+    return serialization.from_bytes(template, serialization.to_bytes(saved))
+
+
+def through_orbax(saved, template, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "checkpoint", saved)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "checkpoint", template)
+
+
+@pytest.mark.parametrize("through", [through_flax, through_orbax])
+@pytest.mark.parametrize(("dtype", "options"), FORMATS[:5])
+def test_the_state_saves_and_resumes_to_the_bit(tmp_path, through, dtype, options):
+    rules = {"body": {"w": AdamW(SCHEDULE), "b": NAdam()}, "head": SGD()}
+    saved = stepped(rules, 2, dtype, max_grad_norm=1.0, **options)
+    params, state = through(saved, stepped(rules, 0, dtype, max_grad_norm=1.0, **options), tmp_path)
+    assert_trees_equal((params, state), saved)
+    resumed = gpuopt.jax.step(rules, params, tree(3, dtype), state)
+    assert_trees_equal(resumed, stepped(rules, 3, dtype, max_grad_norm=1.0, **options))
