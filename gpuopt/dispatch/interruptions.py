@@ -6,8 +6,11 @@ import threading
 import weakref
 from typing import Any
 
+from gpuopt import extension
+
 # Those whose handlers usually stop the program or save a checkpoint.
-_SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGALRM, _signal.SIGUSR1, _signal.SIGUSR2)
+_NAMES = ("INT", "TERM", "HUP", "QUIT", "XCPU", "ALRM", "USR1", "USR2")
+_SIGNALS = tuple(getattr(_signal, f"SIG{name}") for name in _NAMES)
 
 
 class SignalsDeferred:
@@ -15,12 +18,16 @@ class SignalsDeferred:
 
     def __enter__(self) -> None:
         self._handlers: dict[int, Any] = {}
+        self._actions: dict[int, bytes] = {}
         self._arrived: list[tuple[int, Any]] = []
         if threading.current_thread() is not threading.main_thread():
             return  # Handlers only ever run there.
         try:
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)):
+                    if not extension.missing:
+                        # `signal` would drop what lies in front of Python's, such as faulthandler.
+                        self._actions[number] = extension.native.signal_action(number)
                     self._handlers[number] = handler
                     _signal.signal(number, self._note)
         except BaseException:
@@ -33,6 +40,8 @@ class SignalsDeferred:
     def __exit__(self, *exception: object) -> None:
         for number in reversed(self._handlers):  # SIGINT last, since it may raise at once.
             _signal.signal(number, self._handlers[number])
+            if number in self._actions:
+                extension.native.set_signal_action(number, self._actions[number])
         for number, frame in self._arrived:
             self._handlers[number](number, frame)
 

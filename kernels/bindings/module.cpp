@@ -6,6 +6,7 @@
 #include "binder.h"
 #include "capsules.h"
 #include "layouts.h"
+#include "signals.h"
 #include "torch_helpers.h"
 
 namespace gpuopt::python {
@@ -39,6 +40,8 @@ NB_MODULE(_native, m) {
   m.def("gather", gather);
   m.def("default_threads", cpu::default_threads);
   m.def("zero_memory", zero_memory, nb::call_guard<nb::gil_scoped_release>());
+  m.def("signal_action", signal_action);
+  m.def("set_signal_action", set_signal_action);
   m.def("capsule_is_writable", capsule_is_writable);
   m.def("relabel_bfloat16", relabel_bfloat16);
 }

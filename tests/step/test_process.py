@@ -196,3 +196,14 @@ def test_a_signal_at_any_point_of_a_step_leaves_all_of_it_or_none(target, number
     finally:
         signal.signal(number, previous)
     assert [bumps for _, bumps in outcomes] == [0, 1]
+
+
+def test_a_native_handler_in_front_of_pythons_outlives_a_step():
+    result = script("""
+        import faulthandler, signal, numpy, gpuopt
+        signal.signal(signal.SIGUSR1, lambda *_: print("python"))
+        faulthandler.register(signal.SIGUSR1, chain=True)
+        gpuopt.Optimizer(gpuopt.rules.SGD(), numpy.ones(3)).step(numpy.ones(3))
+        signal.raise_signal(signal.SIGUSR1)
+    """)
+    assert "python" in result.stdout and "most recent call first" in result.stderr
