@@ -23,16 +23,21 @@ def _params(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def _versions(params: list[torch.Tensor]) -> list[tuple[int, int]]:
+    return [(id(p.grad), p.grad._version) for p in params if p.grad is not None]
+
+
 class Handover:
     """Without a handover, the scaler unscales the gradients and skips steps by itself."""
 
     def __init__(self) -> None:
         self._wrapper: weakref.ref[Any] | None = None
+        self._before_hooks: list[tuple[int, int]] | None = None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def accepts(self, optimizer: torch.optim.Optimizer) -> bool:
         """Only where torch's optimizers do, or for fp16 gradients, which the scaler refuses."""
-        self._wrapper = None
+        self._wrapper = self._before_hooks = None
         params = _params(optimizer)
         has_fp16 = any(p.grad is not None and p.grad.dtype == torch.float16 for p in params)
         if not has_fp16 and not optimizer.defaults.get("fused"):
@@ -42,6 +47,8 @@ class Handover:
         scaler, stepped = call
         if type(scaler).unscale_ is not GradScaler.unscale_:
             return False  # ShardedGradScaler tells the other ranks of an overflow only in there.
+        if optimizer._optimizer_step_pre_hooks and not optimizer.defaults.get("fused"):
+            self._before_hooks = _versions(params)
         if stepped is optimizer:
             return True
         # A wrapper may step other optimizers too, which would never learn of the scale.
@@ -56,4 +63,10 @@ class Handover:
         if holder is None or not hasattr(holder, "found_inf"):
             holder = optimizer
         scale, found_inf = getattr(holder, "grad_scale", None), getattr(holder, "found_inf", None)
+        before_hooks, self._before_hooks = self._before_hooks, None
+        if scale is not None and before_hooks and before_hooks != _versions(_params(optimizer)):
+            raise RuntimeError(
+                "a step pre-hook changed gradients that are still scaled, since GradScaler cannot "
+                "unscale fp16 ones: clip with max_grad_norm, or change them before scaler.step"
+            )
         return 1.0 if scale is None else scale, 0.0 if found_inf is None else found_inf

@@ -156,6 +156,17 @@ def test_a_clipping_hook_sees_unscaled_gradients(options):
     assert p.item() == pytest.approx(-0.1)
 
 
+def test_a_hook_that_would_clip_scaled_fp16_gradients_is_refused():
+    p = CPU.param([0.0], torch.float16)
+    optimizer = CPU.optimizer("SGD", [p], lr=0.5)
+    optimizer.register_step_pre_hook(lambda *_: print(p.grad.norm()))
+    scaled_step(torch.amp.GradScaler("cpu", init_scale=64), optimizer, p, 1.0)
+    optimizer.register_step_pre_hook(lambda *_: torch.nn.utils.clip_grad_value_([p], 2.0))
+    with pytest.raises(RuntimeError, match="still scaled"):
+        scaled_step(torch.amp.GradScaler("cpu", init_scale=64), optimizer, p, 1.0)
+    assert p.item() == -0.5
+
+
 def test_a_compiled_step_through_a_wrapper():
     p = CPU.param([0.0], torch.float16)
     wrapper = Forwarding(CPU.optimizer("SGD", [p], lr=0.125))
