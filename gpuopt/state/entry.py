@@ -41,6 +41,8 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
     entry["step"] = _fit_count(param, old, copy)
     if key := param.rule.formula.product:
         entry[key] = _fit_product(param, old, key, copy)
+    if not copy:
+        _check_no_underflow(param, old)
     converted = _converted_slots(param, old)
     for buffer, local_shape in param.buffers():
         if buffer.key in converted:
@@ -126,6 +128,21 @@ def checked_part(
                 f"not {'uint8' if as_bytes else ' or '.join(floats)}"
             )
     return local, view
+
+
+def _check_no_underflow(param: Parameter, old: Mapping[str, Any]) -> None:
+    """torch's loader casts an fp16 parameter's state to fp16, where small squares become zero."""
+    means, squares = (
+        [old[s.key] for s in param.rule.slots if s.signed == signed and old.get(s.key) is not None]
+        for signed in (True, False)
+    )
+    if not (means and squares and str(getattr(squares[0], "dtype", "")).endswith("torch.float16")):
+        return
+    if ((param.local_part(squares[0]) == 0) & (param.local_part(means[0]) != 0)).any():
+        raise ValueError(
+            f"the state of {param.name} was cast to float16, where its second moment became zero, "
+            "so the step would be huge: load it with this optimizer's own load_state_dict"
+        )
 
 
 def _bytes_after_a_cast(values: NDArray[Any]) -> NDArray[np.uint8]:

@@ -216,6 +216,16 @@ def test_bytes_survive_the_cast_in_torchs_loader(target, load, dtype, options):
     assert snapshot(run(second, 1, first=2)) == snapshot(run(first, 1, first=2))
 
 
+def test_a_second_moment_that_torchs_loader_flushed_is_refused():
+    p = CPU.param(randn(4), torch.float16)
+    optimizer = CPU.optimizer("Adam", [p])
+    p.grad = torch.full_like(p, 1e-3)
+    optimizer.step()
+    through_a_wrapper(copy.deepcopy(optimizer.state_dict()), optimizer)
+    with pytest.raises(ValueError, match="second moment became zero"):
+        optimizer.step()
+
+
 def test_codes_that_are_not_bytes_are_refused():
     optimizer = run(CPU.optimizer("Adam", linear().parameters(), state_dtype="8bit"), 1)
     saved = copy.deepcopy(optimizer.state_dict())
