@@ -45,6 +45,8 @@ def _active_tracer() -> str | None:
 
 
 def _check_storage(tensor: torch.Tensor) -> None:
+    if not (_holds_its_values(type(tensor)) and tensor.numel()) or tensor._is_zerotensor():
+        return
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
     if (held := tensor.untyped_storage().nbytes()) < needed:
@@ -78,8 +80,7 @@ class TorchLibrary(Library):
         if array.layout != torch.strided:
             raise ArrayTypeError(f"an array has layout {array.layout}, not a strided one")
         literal = _holds_its_values(type(array)) and not array.is_conj() and not array.is_neg()
-        if literal and array.numel() and not array._is_zerotensor():
-            _check_storage(array)
+        _check_storage(array)
         itemsize = array.element_size()
         return View(
             array.data_ptr() if literal else 0,
@@ -116,6 +117,10 @@ class TorchLibrary(Library):
         destination.detach().copy_(source.detach())
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
+        if isinstance(array, FakeTensor):
+            raise ArrayTypeError("an array is fake, and has no values to read")
+        if array.layout == torch.strided and not array.is_meta:
+            _check_storage(array)
         host = array.detach().cpu().resolve_conj().resolve_neg()
         if not _holds_its_values(type(host)):
             host = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(host)

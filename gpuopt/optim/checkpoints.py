@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
 from gpuopt import rules
@@ -51,7 +52,8 @@ def finish(
 
 def _sgd_entry(entry: Entry, group: Mapping[str, Any]) -> Entry:
     """torch's SGD has no count. Without rounding noise, ours only says if momentum has started."""
-    count = float(entry.get("step", 1))
+    count = entry.get("step", 1)
+    count = 1 if isinstance(count, FakeTensor) else float(count)
     if count == 1:  # A load assumes this, and it is the count of an optimizer made to be loaded.
         return {key: value for key, value in entry.items() if key != "step"}
     if count == 0 and group["dampening"]:  # Without the count, a buffer would pass for started.

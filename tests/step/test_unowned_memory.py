@@ -138,3 +138,19 @@ def test_a_graph_capture_refuses_parameters_on_the_host(host, monkeypatch):
         patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         optimizer._update()
     assert snapshot(optimizer) == before
+
+
+def test_a_rate_whose_storage_was_freed_is_refused():
+    optimizer = CPU.optimizer("SGD", [CPU.param(randn(3))], lr=(lr := torch.tensor(0.1)))
+    lr.untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="storage freed"):
+        run(optimizer, 1)
+
+
+def test_fake_state_can_be_saved():
+    with FakeTensorMode():
+        p = torch.ones(3, requires_grad=True)
+        optimizer = CPU.optimizer("SGD", [p], momentum=0.9)
+        p.grad = torch.ones(3)
+        optimizer.step()
+        assert optimizer.state_dict()["state"][0]["momentum_buffer"].shape == (3,)
