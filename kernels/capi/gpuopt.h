@@ -110,7 +110,7 @@ typedef struct {
 /* The version of the library, to compare with GPUOPT_VERSION. */
 GPUOPT_API const char* gpuopt_version(void);
 
-/* torch's defaults. */
+/* The defaults of gpuopt.rules, which are torch's where it has the rule. */
 GPUOPT_API gpuopt_rule gpuopt_default_rule(gpuopt_rule_kind kind);
 
 /* One step on host memory. */
