@@ -87,6 +87,39 @@ def test_the_default_rules_are_pythons(cpu_build):
     call(program)
 
 
+TEN_STEPS = """
+#include <gpuopt.h>
+#include <stdio.h>
+static int step(gpuopt_rule_kind kind) {
+  double w = 1, grad, state[3] = {0}, count = 0, product = 0;
+  const gpuopt_rule rule = gpuopt_default_rule(kind);
+  const gpuopt_tensor tensor = {
+      .size = 1, .weights = &w, .grad = &grad, .weight_dtype = GPUOPT_FLOAT64,
+      .grad_dtype = GPUOPT_FLOAT64, .state_dtype = GPUOPT_FLOAT64,
+      .state = {state, state + 1, state + 2}, .step = {&count, GPUOPT_FLOAT64},
+      .mu_product = {&product, GPUOPT_FLOAT64}};
+  for (grad = -3; grad < 7; ++grad)
+    if (gpuopt_step(&rule, 1, &tensor, 1, 0).code) return 1;
+  return printf("%.17g\\n", w) < 0;
+}
+"""
+
+
+def test_each_kind_steps_as_in_python(cpu_build):
+    prefix, program = cpu_build.parent / "prefix", cpu_build / "kinds"
+    names = [name for name in gpuopt.rules.__all__ if name not in ("Rule", "SparseAdam")]
+    steps = " || ".join(f"step(GPUOPT_{name.upper()})" for name in names)
+    source = program.with_suffix(".c")
+    source.write_text(f"{TEN_STEPS}int main(void) {{ return {steps}; }}")
+    libraries = [f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgpuopt"]
+    call("gcc", f"-I{prefix}/include", source, *libraries, "-o", program)
+    for name, printed in zip(names, call(program).split(), strict=True):
+        optimizer = gpuopt.Optimizer(getattr(gpuopt.rules, name)(), np.ones(1), backend="numpy")
+        for grad in range(-3, 7):
+            optimizer.step(np.full(1, float(grad)))
+        assert float(printed) == pytest.approx(optimizer.params[0], abs=1e-12), name
+
+
 def test_errors_and_the_cuda_launch_sequence_on_the_host(cpu_build):
     kernels, library, program = (
         SOURCE / "kernels",
