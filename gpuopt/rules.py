@@ -361,6 +361,14 @@ class Lion(Rule):
         return self.lr * np.sign(b1 * m + (1 - b1) * g)
 
 
+_EXP_INF = Slot(
+    "exp_inf",
+    signed=False,
+    narrowest="bfloat16",
+    refusal="Adamax, which would keep the peaks of the rounding noise: use 'bfloat16'",
+)
+
+
 @dataclass(frozen=True)
 class Adamax(Rule):
     """Adam with a decaying maximum of the gradient's size in place of its mean square."""
@@ -372,7 +380,7 @@ class Adamax(Rule):
     decoupled_weight_decay: bool = False
     maximize: bool = False
 
-    formulas = (Formula("Adamax", (_EXP_AVG, Slot("exp_inf", signed=False))),)
+    formulas = (Formula("Adamax", (_EXP_AVG, _EXP_INF)),)
     examples = (
         {"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "weight_decay": 0.1, "maximize": True},
         {"lr": 0.1},

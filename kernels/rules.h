@@ -227,7 +227,7 @@ struct Lion : Slots<Dtype::kUint8, kSigned> {
   }
 };
 
-struct Adamax : Slots<Dtype::kUint8, kSigned, kNonNegative> {
+struct Adamax : Slots<Dtype::kBfloat16, kSigned, kNonNegative> {
   static constexpr const char* kName = "Adamax";
   struct Numbers {
     double eps, b1, b2;

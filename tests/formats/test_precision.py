@@ -174,7 +174,8 @@ STEP_SIZE_RULES = [
 
 
 @pytest.mark.parametrize("rule", STEP_SIZE_RULES, ids=lambda rule: rule.formula.name)
-def test_mean_step_size_over_10000_steps_is_within_3_percent_of_fp32(rule):
+@pytest.mark.parametrize(("mean", "spread"), [(0.1, 1), (1, 0.01)], ids=["noisy", "steady"])
+def test_mean_step_size_over_10000_steps_is_within_3_percent_of_fp32(rule, mean, spread):
     # On the CPU backend alone: the others encode to the same bits.
     shape, chosen = (16, 64), [("float32", None), ("bfloat16", None), ("float16", None)]
     for state_dtype in ("bfloat16", "8bit"):
@@ -183,7 +184,7 @@ def test_mean_step_size_over_10000_steps_is_within_3_percent_of_fp32(rule):
             chosen += [("float32", state_dtype), ("bfloat16", state_dtype)]
         except ValueError:
             pass
-    grads = (0.1 + np.random.default_rng(0).standard_normal((10_000, *shape))).astype(np.float32)
+    grads = np.random.default_rng(0).normal(mean, spread, (10_000, *shape)).astype(np.float32)
     travel = {}
     for dtype, state_dtype in dict.fromkeys(chosen):
         w = np.zeros(shape, formats.numpy_dtype(dtype))
@@ -197,4 +198,7 @@ def test_mean_step_size_over_10000_steps_is_within_3_percent_of_fp32(rule):
         key: round(float(value / travel["float32", None]), 4) for key, value in travel.items()
     }
     print(ratios)
+    if isinstance(rule, rules.Adadelta) and spread < mean:  # The limit in docs/formats.md.
+        for dtype in ("float32", "bfloat16"):
+            assert ratios.pop((dtype, "8bit")) == pytest.approx(1.19, abs=0.03)
     assert all(abs(ratio - 1) < 0.03 for ratio in ratios.values()), ratios

@@ -53,6 +53,7 @@ def test_bad_hyperparameters_are_named(name, key, bad):
         ("Adam", {"betas": (0.9,)}, "betas"),
         ("Adam", {"max_norm": 1.0}, "max_norm"),
         ("Adam", {"amsgrad": True, "state_dtype": "8bit"}, "amsgrad"),
+        ("Adamax", {"state_dtype": "8bit"}, "Adamax"),
         ("RMSprop", {"centered": True, "state_dtype": "bfloat16"}, "centered"),
     ],
 )
