@@ -470,7 +470,32 @@ class NAdam(Rule):
         return self.lr * ahead / (np.sqrt(v) / (1 - b2**t) ** 0.5 + self.eps)
 
 
-RULES: tuple[type[Rule], ...] = tuple(
-    found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]
-)
-FORMULAS = {formula.name: formula for rule in RULES for formula in rule.formulas}
+@dataclass(frozen=True)
+class MuonMomentum(Rule):
+    """Muon's first pass alone, as the check against NumPy runs it."""
+
+    lr: Number = 1e-3
+    weight_decay: Number = 0.1
+    momentum: Number = 0.95
+    nesterov: bool = True
+    maximize: bool = False
+
+    formulas = (Formula("Muon", (_MOMENTUM,), overwrites=True),)
+    examples = ({"momentum": 0.7},)
+    decoupled_weight_decay = True
+    needs_count = False
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        return {"momentum": self.momentum, "nesterov": self.nesterov}
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        mu = self.momentum
+        m = state["momentum_buffer"] = mu * state["momentum_buffer"] + (1 - mu) * g
+        return (1 - mu) * g + mu * m if self.nesterov else m
+
+
+_ALL = [found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]]
+# Those whose step is one pass. Every front end has them.
+RULES: tuple[type[Rule], ...] = tuple(rule for rule in _ALL if not rule.formulas[0].overwrites)
+FORMULAS: dict[str, Formula] = {f.name: f for rule in _ALL for f in rule.formulas}

@@ -40,6 +40,7 @@ GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& 
   // A branch, since zero times an infinite weight (a mask, say) would be NaN.
   if (flags & Prepared::kL2) g = lanes::fma(c.l2, w, g);
   const T direction = Formula::update(g, state, c.own, flags & Prepared::kAlternative);
+  if constexpr (Formula::kOverwrites) return direction;
   return lanes::fma(-c.rate, direction, w * c.shrink);
 }
 
@@ -57,6 +58,7 @@ struct Slots {
   static constexpr Dtype kNarrowestState = kNarrowest;
   static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
   static constexpr bool kHasProduct = false;
+  static constexpr bool kOverwrites = false;  // The result of `update` replaces the weight, unread.
 
   static GPUOPT_CONSTEXPR bool is_signed(int slot) {
     constexpr Sign signs[kMaxSlots] = {kSigns...};

@@ -322,7 +322,22 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 };
 
+// Muon's first pass, whose "weight" is a workspace. Its second pass is Sgd.
+struct Muon : Momentum {
+  static constexpr const char* kName = "Muon";
+  static constexpr Traversal kSparse = Traversal::kDense;
+  static constexpr bool kOverwrites = true;
+  struct Numbers {
+    double momentum, nesterov;
+  };
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    step.alternative = n.nesterov;
+    return {n.momentum, 1 - n.momentum};
+  }
+};
+
 using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam>;
+                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam, Muon>;
 
 }  // namespace gpuopt::formulas

@@ -10,7 +10,8 @@ from gpuopt.spec.table import Variant
 
 
 def example_rule(formula: Formula, sparse: bool = False) -> Rule:
-    examples = (kind(**arguments) for kind in rules.RULES for arguments in kind.examples)
+    kinds = (*rules.RULES, rules.MuonMomentum)
+    examples = (kind(**arguments) for kind in kinds for arguments in kind.examples)
     return next(
         rule
         for rule in examples
@@ -25,7 +26,8 @@ def all_variants() -> Iterator[Variant]:
         yield Variant(formula, "float64", "float64", "float64", False, sparse)
         states = map(formats.storage_of, formats.accepted_states(formula.slots))
         floats = formats.FLOAT32_MATH
-        for weight, grad, state in itertools.product(floats, floats, states):
+        weights = ("float32",) if formula.overwrites else floats
+        for weight, grad, state in itertools.product(weights, floats, states):
             for master in (False, True) if weight in formats.HALF_WIDTH else (False,):
                 yield Variant(formula, weight, grad, state, master, sparse)
 

@@ -49,6 +49,7 @@ class Formula:
     slots: tuple[Slot, ...] = ()
     sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
     product: str | None = None  # The key of a running product, one number per tensor, from 1.
+    overwrites: bool = False  # The rule's `change` replaces the weight, which is only a workspace.
 
     def __repr__(self) -> str:
         return self.name
@@ -112,6 +113,8 @@ class Rule:
     optional_slots: ClassVar[tuple[Slot, ...]] = ()
     # If not, state without a count, as other libraries save it, is taken as past its first step.
     needs_count: ClassVar[bool] = True
+    # Whether a weight's step depends on its whole matrix, so that it takes two passes.
+    by_matrix: ClassVar[bool] = False
 
     lr: Number
     weight_decay: Number
@@ -150,6 +153,9 @@ class Rule:
     def product_factor(self, t: int) -> float:
         """What step `t` multiplies the formula's running product by, before `change`."""
         raise NotImplementedError
+
+    def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
+        """Raises if the rule cannot update such a parameter."""
 
     @property
     def hyperparameters(self) -> dict[str, Number]:

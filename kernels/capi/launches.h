@@ -20,7 +20,7 @@ struct Parcel {
 
 template <class F, Dtype kWeight, Dtype kState, bool kMaster>
 Kernel if_variant_is(const Variant& v) {
-  if constexpr (F::accepts(kState))
+  if constexpr (F::accepts(kState) && !F::kOverwrites)
     if (v.weight == kWeight && v.grad == kWeight && v.state == kState && v.master == kMaster)
       return cuda::update_dense<cuda::Static<F, int(kWeight), int(kWeight), int(kState), kMaster>>;
   return nullptr;

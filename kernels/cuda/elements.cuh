@@ -88,7 +88,7 @@ class Elements {
 
  public:
   GPUOPT_INLINE void load(const Cursor<V>& at, int i) {
-    weight_.load(at.weight + i * bytes_of(V::kWeight));
+    if (!V::Formula::kOverwrites) weight_.load(at.weight + i * bytes_of(V::kWeight));
     master_.load(at.master + i * V::kMasterBytes);
     GPUOPT_UNROLL
     for (int k = 0; k < V::kSlots; ++k) {

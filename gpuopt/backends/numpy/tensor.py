@@ -28,6 +28,8 @@ def _apply(
     """The new weight. `g` is already unscaled and clipped."""
     if rule.maximize:
         g = -g
+    if rule.formula.overwrites:
+        return rule.change(g, state, t)
     if rule.decoupled_weight_decay:
         w = w * (1 - rule.lr * rule.weight_decay)
     elif rule.weight_decay:

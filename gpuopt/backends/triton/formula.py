@@ -38,10 +38,13 @@ def apply(
 ) -> tl.tuple:
     """The new weight and state."""
     g = g * c.grad_factor
-    g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
+    if not V.overwrites:
+        g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
     UPDATE: tl.constexpr = V.update
     direction, state = UPDATE(g, state, c.own, (c.flags & memory.ALTERNATIVE) != 0, V)
-    return tl.fma(-c.rate, direction, w * c.shrink), state
+    if not V.overwrites:
+        direction = tl.fma(-c.rate, direction, w * c.shrink)
+    return direction, state
 
 
 @triton.jit

@@ -68,6 +68,7 @@ class GradientConstants(Constants):
 class UpdateConstants(GradientConstants):
     ptx: bool  # Compiled for NVIDIA, as opposed to AMD or interpreted.
     update: Any
+    overwrites: bool
     slots: int
     signed_slots: int  # A bit per slot.
     has_master: bool
@@ -107,6 +108,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         traversal=int(variant.traversal),
         ptx=ptx,
         update=rules.FORMULAS[variant.formula.name][1],
+        overwrites=variant.formula.overwrites,
         slots=len(slots),
         signed_slots=sum(slot.signed << k for k, slot in enumerate(slots)),
         has_master=variant.master,

@@ -241,6 +241,12 @@ def nadam(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.cons
     return over_root(tl.fma(of_moment, m, of_gradient * g), v, eps_inside, eps_outside, V), (m, v)
 
 
+@triton.jit
+def prepare_muon(step: Step, numbers: tl.tuple) -> tl.tuple:
+    mu, nesterov = numbers[:2]
+    return step.lr, alternative_if(nesterov != 0), (mu, 1 - mu)
+
+
 FORMULAS = {
     "Sgd": (prepare_sgd, sgd),
     "Momentum": (prepare_momentum, momentum),
@@ -256,6 +262,7 @@ FORMULAS = {
     "Adamax": (prepare_adamax, adamax),
     "Radam": (prepare_radam, radam),
     "Nadam": (prepare_nadam, nadam),
+    "Muon": (prepare_muon, momentum),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
     raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")
