@@ -206,7 +206,8 @@ bool same(const Table& a, const Table& b) {
          a.starts == b.starts &&
          std::equal(a.batches.begin(), a.batches.end(), b.batches.begin(), b.batches.end(),
                     [](const Batch& x, const Batch& y) {
-                      return same(x.variant, y.variant) && x.row_count == y.row_count;
+                      return same(x.variant, y.variant) && x.row_count == y.row_count &&
+                             x.deferred == y.deferred;
                     });
 }
 
@@ -217,15 +218,19 @@ void Planner::begin() {
               bins_.end());
   for (Bin& bin : bins_) bin.rows.clear();
   bins_in_use_ = 0;
+  deferred_.clear();
   written_.clear();
   read_.clear();
 }
 
 // Bins stand in order of first use, so the norm's order of summation has no history.
-std::vector<Row>& Planner::rows_for(Device device, const Variant& variant) {
+std::vector<Row>& Planner::rows_for(Device device, const Variant& variant, bool deferred) {
   size_t b = 0;
-  while (b < bins_.size() && !(bins_[b].device == device && same(bins_[b].variant, variant))) ++b;
-  if (b == bins_.size()) bins_.push_back({device, variant, {}});
+  const auto fits = [&](const Bin& bin) {
+    return bin.device == device && same(bin.variant, variant) && bin.deferred == deferred;
+  };
+  while (b < bins_.size() && !fits(bins_[b])) ++b;
+  if (b == bins_.size()) bins_.push_back({device, variant, deferred, {}});
   if (b < bins_in_use_) return bins_[b].rows;
   std::swap(bins_[b], bins_[bins_in_use_]);
   return bins_[bins_in_use_++].rows;
@@ -281,8 +286,37 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
   row.count_dtype = t.count.dtype;
-  rows_for(t.weight.device, variant).push_back(row);
+  rows_for(t.weight.device, variant, t.deferred).push_back(row);
+  if (t.deferred) deferred_.push_back({id, t.weight.device, variant, row});
   return nullptr;
+}
+
+void Planner::add_piece(const Planner& whole, Piece piece, Pass pass, Dtype dtype) {
+  const auto found = std::partition_point(whole.deferred_.begin(), whole.deferred_.end(),
+                                          [&](const Deferred& d) { return d.id < piece.id; });
+  if (found == whole.deferred_.end() || found->id != piece.id ||
+      piece.first + piece.size > found->row.size)
+    throw std::out_of_range("a piece lies outside the step's tensors");
+  Variant v = found->variant;
+  Row row = found->row;
+  row.size = piece.size;
+  row.weight += piece.first * bytes_of(v.weight);
+  row.grad += piece.first * bytes_of(v.grad);
+  row.master += piece.first * master_bytes(v);
+  for (int k = 0; k < v.slots; ++k) {
+    row.slots[k] += piece.first * bytes_of(v.state);
+    if (v.state == Dtype::kUint8) row.scales[k] += piece.first / kScaleBlock;
+  }
+  if (pass == Pass::kFirst) {
+    row.weight = piece.address, v.weight = dtype, v.master = false;
+  } else {
+    static const i32 sgd = formula_named("Sgd");
+    row.grad = piece.address, v.grad = dtype, v.formula = sgd, v.slots = 0;
+    v.state = v.weight == Dtype::kFloat64 ? v.weight : Dtype::kFloat32;
+    std::fill_n(row.slots, kMaxSlots, 0);
+  }
+  row.flags = (row.flags & Row::kFloat64) | Row::kCounted | alignment_flags(row, v);
+  rows_for(found->device, v).push_back(row);
 }
 
 const char* Planner::add_gradient(const View& grad, i32 id) {
@@ -345,7 +379,8 @@ void Planner::build(Table& table, i64 chunk_size) const {
                 i32(table.starts.size()),
                 0,
                 0,
-                0};
+                0,
+                bin.deferred};
     i64 chunks = 0;
     table.starts.push_back(0);
     for (const Row& row : bin.rows) {

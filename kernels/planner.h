@@ -31,7 +31,8 @@ struct Tensor {
   i32 formula = 0;
   Dtype state{};  // The format that the slots must have.
   bool has_master = false;
-  bool sparse = false;  // Then `grad` is [entries, width], and `keys` is set.
+  bool sparse = false;    // Then `grad` is [entries, width], and `keys` is set.
+  bool deferred = false;  // Its row only serves the norm and the count: passes update it.
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
@@ -45,7 +46,17 @@ struct Batch {
   i32 first_start;  // Of its row_count + 1 chunk offsets.
   i32 chunk_count;
   i32 first_partial, partial_count;  // The norm's partial sums, one per block.
+  bool deferred;
 };
+
+// Consecutive elements of a deferred tensor, and as many of a workspace.
+struct Piece {
+  i64 id, first, size, address;
+};
+
+// The first pass writes the workspace in place of the weights. The second is a step of SGD, with
+// the workspace as its gradient.
+enum class Pass { kFirst, kSecond };
 
 // Everything on one device.
 struct Table {
@@ -69,6 +80,8 @@ class Planner {
   const char* add(const Tensor& tensor, i32 id);
   // For a table that only serves the norm. The gradient must be dense.
   const char* add_gradient(const View& grad, i32 id);
+  // A row of a pass, from a tensor that `whole` has checked. `dtype` is the workspace's.
+  void add_piece(const Planner& whole, Piece piece, Pass pass, Dtype dtype);
   // Counts an array in the overlap check although its tensor has no row.
   void add_written(const View& view, i32 id);
   // The ids whose byte ranges meet a written one. Interleaved views count too.
@@ -83,14 +96,22 @@ class Planner {
   struct Bin {
     Device device;
     Variant variant;
+    bool deferred;
     std::vector<Row> rows;
   };
+  struct Deferred {
+    i32 id;
+    Device device;
+    Variant variant;
+    Row row;
+  };
 
-  std::vector<Row>& rows_for(Device device, const Variant& variant);
+  std::vector<Row>& rows_for(Device device, const Variant& variant, bool deferred = false);
   void build(Table& table, i64 chunk_size) const;
 
   std::vector<Bin> bins_;
   size_t bins_in_use_ = 0;
+  std::vector<Deferred> deferred_;  // By rising id.
   std::vector<Extent> written_, read_, last_written_, last_read_, sorted_;
   std::vector<i32> written_overlaps_, overlaps_;
   std::vector<Table> tables_;

@@ -62,8 +62,9 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
     return;
   }
   const Group& group = reinterpret_cast<const Group*>(&settings + 1)[row.group];
-  const double count = load_number(row.count, row.count_dtype) + 1;
-  store_number(row.count, row.count_dtype, count);
+  const bool counted = row.flags & Row::kCounted;
+  const double count = load_number(row.count, row.count_dtype) + !counted;
+  if (!counted) store_number(row.count, row.count_dtype, count);
 
   const double lr = value_of(group.lr), decay = value_of(group.weight_decay);
   const double clip =

@@ -93,10 +93,10 @@ GPUOPT_CONSTEXPR int vector_elements(Variant v) {
 
 // One tensor. Addresses are integers, so the host can build rows for any device.
 struct Row {
-  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8 };
+  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8, kCounted = 16 };
 
   i64 weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots];
-  i64 count;    // The step count.
+  i64 count;    // The step count. With kCounted, another table has already advanced it.
   i64 product;  // A running product, if the formula keeps one.
   i64 size;     // Real elements.
   // A sparse gradient: `entries` sorted keys, each (table row << 32 | row of `grad`), and the

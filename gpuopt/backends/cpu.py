@@ -29,15 +29,15 @@ class CpuEngine(Engine):
     def load(self, job: Job) -> list[Variant]:
         assert isinstance(job.work, Plan)
         job.check_not_capturing()
-        self._binder = job.work.binder
+        self._tables = job.work.tables
         self._arguments = job.work.table, self._packer.pack(job), self._isa, self.library.threads()
         return []
 
     def measure_norm(self) -> None:
-        self._binder.cpu_norm(*self._arguments)
+        self._tables.cpu_norm(*self._arguments)
 
     def update(self) -> None:
-        self._binder.cpu_update(*self._arguments)
+        self._tables.cpu_update(*self._arguments)
 
 
 class CpuBackend(Backend):

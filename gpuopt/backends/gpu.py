@@ -111,7 +111,7 @@ class GpuEngine(Engine):
                 self._upload(resident, "settings", settings)
                 resident.packed_settings = settings
         self._chunk_size = job.work.chunk_size
-        return [batch.variant for batch in resident.batches]
+        return [batch.variant for batch in resident.batches if not batch.deferred]
 
     def _choose_resident(self, capturing: bool) -> _Resident:
         stream = self.library.stream(self.device)
@@ -130,7 +130,7 @@ class GpuEngine(Engine):
 
     def _upload_table(self, resident: _Resident, plan: Plan) -> None:
         resident.revision = -1
-        blob, resident.row_count, resident.partial_count, batches = plan.binder.contents(plan.table)
+        blob, resident.row_count, resident.partial_count, batches = plan.tables.contents(plan.table)
         resident.batches = [Batch(_variant(*codes), *rest) for codes, *rest in batches]
         present = {batch.variant.formula for batch in resident.batches}
         resident.prepare = Prepare(tuple(sorted(present, key=formulas.INDEX.__getitem__)))
@@ -188,5 +188,6 @@ class GpuEngine(Engine):
         with self.library.on(self.device):
             self._launch(resident.prepare, blocks, rows, settings, prepared, resident.row_count, 0)
             for batch in resident.batches:
-                own = prepared + batch.first_row * table.PREPARED_BYTES
-                self._launch_batch(batch.variant, batch.chunk_count, batch, own)
+                if not batch.deferred:
+                    own = prepared + batch.first_row * table.PREPARED_BYTES
+                    self._launch_batch(batch.variant, batch.chunk_count, batch, own)

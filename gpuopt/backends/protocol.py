@@ -11,13 +11,13 @@ from gpuopt.spec.table import Variant
 from gpuopt.state.parameter import Group, Parameter
 
 if TYPE_CHECKING:
-    from gpuopt._native import Binder
+    from gpuopt._native import Tables
 
 
 class Plan(NamedTuple):
     """One device's table in the native planner."""
 
-    binder: "Binder"
+    tables: "Tables"
     table: int
     revision: int
     chunk_size: int

@@ -9,6 +9,7 @@ from gpuopt.arrays import Array, Device, Library
 from gpuopt.backends.protocol import Engine
 from gpuopt.dispatch import verify
 from gpuopt.dispatch.interruptions import SignalsDeferred, StepLock
+from gpuopt.dispatch.passes import PassCache, Passes
 from gpuopt.dispatch.request import Request
 from gpuopt.dispatch.runner import Runner, global_norm
 from gpuopt.dispatch.skips import SkipWatcher
@@ -21,6 +22,7 @@ class Dispatcher:
 
     def __init__(self) -> None:
         self.runner = Runner()
+        self._passes: PassCache = {}
         self._last_norm: Array | None = None
         self._watchers: dict[Device, SkipWatcher] = defaultdict(SkipWatcher)
         self._stepping = StepLock()  # Native code reads the table with the GIL released.
@@ -54,7 +56,10 @@ class Dispatcher:
 
     def _step(self, request: Request, options: Options) -> None:
         loaded = self.runner.load(request, options)
-        for kernel in loaded.unverified:
+        update_matrices = None
+        if request.matrices and loaded.work.has_table:  # NumPy does the whole rule by itself.
+            update_matrices = request.matrices.load(Passes(self.runner, loaded, self._passes))
+        for kernel in dict.fromkeys(loaded.unverified):
             verify.check(kernel)
         engines = loaded.engines
         crossings = self._other_streams(engines)
@@ -62,7 +67,7 @@ class Dispatcher:
             other.wait(engine.device)
         self._last_norm = self._norm(engines, request) if options.max_grad_norm else None
         with SignalsDeferred():
-            self.runner.write(loaded)
+            self.runner.write(loaded, update_matrices)
         for engine, _ in crossings:
             engine.library.wait(engine.device)
         if engines and (options.max_grad_norm or request.is_scaled):

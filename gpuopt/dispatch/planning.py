@@ -20,6 +20,7 @@ class Work(NamedTuple):
     by_device: dict[Device, Plan | Sequence[Staged]]
     admitted: dict[int, Admitted]  # By position: the tensors that took the careful path.
     active: int  # How many parameters have a gradient.
+    has_table: bool = True
 
 
 def _dtype_code(dtype: Any) -> int:
@@ -45,12 +46,12 @@ class WorkBuilder:
         if not extension.missing:
             self.chunk_size = extension.native.CHUNK_SIZE
             access = functools.partial(_note_and_access, self.seen_libraries)
-            self._binder = extension.native.Binder(access, _dtype_code)
+            self.binder = extension.native.Binder(access, _dtype_code)
 
     def release(self) -> None:
         """Lets go of the arrays that the last table points to."""
         if not extension.missing:
-            self._binder.release()
+            self.binder.release()
 
     def without_table(self, request: Request, seed: int) -> Work:
         """For the NumPy backend: every tensor takes the careful path."""
@@ -60,20 +61,20 @@ class WorkBuilder:
         by_device: dict[Device, Any] = {}
         for tensor in admitted.values():
             by_device.setdefault(tensor.param.view.device, []).append(tensor.staged())
-        return Work(by_device, admitted, len(present))
+        return Work(by_device, admitted, len(present), has_table=False)
 
     def with_table(self, request: Request, seed: int) -> Work:
         self._forget_if_stale(request, seed)
         grads = self._with_sparse_rows(request) if self._sparse else request.grads
-        flagged = self._binder.read(request.params, grads, request.states)
+        flagged = self.binder.read(request.params, grads, request.states)
         admitted = self._admit_flagged(request, grads, flagged, seed) if flagged else {}
-        tables = enumerate(self._binder.finish(self.chunk_size))
+        tables = enumerate(self.binder.finish(self.chunk_size))
         by_device: dict[Device, Plan | Sequence[Staged]] = {
-            Device(kind, number): Plan(self._binder, index, revision, self.chunk_size)
+            Device(kind, number): Plan(self.binder, index, revision, self.chunk_size)
             for index, (kind, number, revision) in tables
         }
         if by_device.keys() <= self.libraries.keys():
-            return Work(by_device, admitted, self._binder.active)
+            return Work(by_device, admitted, self.binder.active)
         self._bound_for = None  # Parameters have moved to a new device, together with their state.
         return self.with_table(request, seed)
 
@@ -82,7 +83,7 @@ class WorkBuilder:
         groups = [(g.rule.layout, g.state_dtype, g.master_weights) for g in request.groups]
         if (current := (seed, request.shared_norm, groups, request.group_of)) != self._bound_for:
             _check_groups(request)
-            self._binder.forget()
+            self.binder.forget()
             self._sparse.clear()
             self._bound_for = current
 
@@ -94,7 +95,7 @@ class WorkBuilder:
         while flagged:
             if admitted.keys() >= set(flagged):
                 name = request.name_of(flagged[0])
-                raise ValueError(f"{name} cannot be updated: {self._binder.problem}")
+                raise ValueError(f"{name} cannot be updated: {self.binder.problem}")
             # All of them again, since they are checked for overlap together.
             admitted = self._admit(request, sorted({*admitted, *flagged}), seed)
             params, fitted_grads, states = list(request.params), list(grads), list(request.states)
@@ -102,7 +103,7 @@ class WorkBuilder:
                 self._bind(i, tensor)
                 params[i], states[i] = tensor.weight, tensor.written
                 fitted_grads[i] = tensor.grad if tensor.keys is None else (tensor.grad, tensor.keys)
-            flagged = self._binder.read(params, fitted_grads, states)
+            flagged = self.binder.read(params, fitted_grads, states)
         return admitted
 
     def _with_sparse_rows(self, request: Request) -> list[Any]:
@@ -133,12 +134,13 @@ class WorkBuilder:
             self._sparse.discard(position)
         else:
             self._sparse.add(position)
-        self._binder.bind(
+        self.binder.bind(
             position,
             formula=formulas.INDEX[rule.formula],
             weight=table.dtype_code(format.weight),
             state=table.dtype_code(format.state_storage),
             sparse=tensor.keys is not None,
+            deferred=rule.by_matrix,
             group=tensor.place.group,
             seed=tensor.place.seed,
             norm_weight=tensor.place.norm_weight,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.spec.rule import Number
@@ -21,6 +21,13 @@ class SharedNorm(NamedTuple):
     device: Device
 
 
+class MatrixWork(Protocol):
+    """What updates the tensors whose rule goes by whole matrices. The table leaves them out."""
+
+    def load(self, step: Any) -> Callable[[], None]:
+        """Does all that can fail, given the step's `Passes`. Returns what writes."""
+
+
 @dataclass(slots=True)
 class Request:
     """`grads` and `states` hold None where a parameter has none."""
@@ -35,6 +42,7 @@ class Request:
     grad_scale: Number = 1.0
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
+    matrices: MatrixWork | None = None
 
     @property
     def is_scaled(self) -> bool:

@@ -1,6 +1,6 @@
 """Runs requests on the backends in three phases: load, which checks; the norm; and write."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gpuopt import arrays, backends, extension
@@ -30,6 +30,7 @@ class Loaded(NamedTuple):
     work: Work
     engines: list[Engine]
     unverified: list[Unverified]
+    jobs: dict[Device, Job]
 
 
 class Runner:
@@ -45,7 +46,7 @@ class Runner:
         requested = options.requested_backend()
         plain = requested == "numpy" or extension.missing
         build = self.builder.without_table if plain else self.builder.with_table
-        loaded = Loaded(request, build(request, options.seed), [], [])
+        loaded = Loaded(request, build(request, options.seed), [], [], {})
         for device in loaded.work.by_device:
             self._load_device(loaded, device, requested, options)
         return loaded
@@ -66,7 +67,7 @@ class Runner:
             self.engines[device, requested] = backend, engine
         backend, engine = self.engines[device, requested]
         self.backends[device] = backend
-        job = Job(
+        job = loaded.jobs[device] = Job(
             work.by_device[device],
             request.groups,
             options.max_grad_norm,
@@ -75,12 +76,7 @@ class Runner:
             counts_skips=not loaded.engines,
             capturing=capturing,
         )
-        clipping = options.max_grad_norm is not None
-        for variant in engine.load(job):
-            if (device, variant, clipping) not in backend.verified:
-                if capturing:
-                    raise RuntimeError(f"Run one step before the capture, to compile {variant}")
-                loaded.unverified.append(Unverified(backend, library, device, variant, clipping))
+        loaded.unverified.extend(load_job(backend, engine, job))
         loaded.engines.append(engine)
 
     def status_on(self, library: Library, device: Device) -> tuple[Array, Array]:
@@ -91,8 +87,8 @@ class Runner:
             )
         return self.status[device]
 
-    def write(self, loaded: Loaded) -> None:
-        """With clipping, `global_norm` must have run."""
+    def write(self, loaded: Loaded, then: Callable[[], None] | None = None) -> None:
+        """With clipping, `global_norm` must have run. `then` updates the deferred tensors."""
         admitted = loaded.work.admitted
         for position, tensor in admitted.items():
             if tensor.changes_state:
@@ -101,6 +97,8 @@ class Runner:
         try:
             for engine in loaded.engines:
                 engine.update()
+            if then:
+                then()
         finally:
             for tensor in admitted.values():
                 tensor.write_back()
@@ -114,6 +112,14 @@ class Runner:
             if len(libraries) > 1:
                 own = [p for p in params if arrays.library_of(p).name == library.name]
             library.mark_written(own)
+
+
+def load_job(backend: Backend, engine: Engine, job: Job) -> list[Unverified]:
+    device, clipping = engine.device, job.max_grad_norm is not None
+    new = [v for v in engine.load(job) if (device, v, clipping) not in backend.verified]
+    if new and job.capturing:
+        raise RuntimeError(f"Run one step before the capture, to compile {new[0]}")
+    return [Unverified(backend, engine.library, device, variant, clipping) for variant in new]
 
 
 def global_norm(engines: Sequence[Engine], request: Request) -> Array:

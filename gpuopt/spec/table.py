@@ -48,6 +48,7 @@ class RowFlag(enum.IntEnum):
     GRAD_ALIGNED = 2
     SPARSE = 4
     FLOAT64 = 8
+    COUNTED = 16
 
 
 class Scalar(ctypes.Structure):
@@ -106,6 +107,7 @@ ROW_BYTES, PREPARED_BYTES = ctypes.sizeof(Row), ctypes.sizeof(Prepared)
 # For the steady step, where ctypes is too slow: Scalar, and the end of Group.
 SCALAR, GROUP_END = struct.Struct("=dqq"), struct.Struct("=iI")
 FLOAT = struct.Struct("=d")
+PIECE = struct.Struct("=4q")  # In kernels/planner.h.
 
 
 class Variant(NamedTuple):
@@ -140,3 +142,4 @@ class Batch(NamedTuple):
     chunk_count: int
     first_partial: int
     partial_count: int
+    deferred: bool

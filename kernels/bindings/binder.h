@@ -7,10 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "../cpu/step.h"
-#include "../cpu/threads.h"
 #include "../traits.h"
 #include "reader.h"
+#include "tables.h"
 
 namespace gpuopt::python {
 
@@ -18,7 +17,7 @@ constexpr size_t kAhead = 3;  // Tensors to prefetch ahead.
 
 // What Python decided about one parameter, which holds until its arrays stop fitting it.
 struct Binding {
-  bool bound = false, sparse = false;
+  bool bound = false, sparse = false, deferred = false;
   i32 formula = 0, slots = 0;
   Dtype weight{}, state{};
   i32 group = 0;
@@ -28,7 +27,7 @@ struct Binding {
   nb::object plain_keys[kMaxScaledSlots];  // Under these, a user replaces 8-bit state.
 };
 
-class Binder {
+class Binder : public Tables {
  public:
   Binder(nb::callable access_of, nb::callable dtype_code)
       : reader_(std::move(access_of), std::move(dtype_code)) {}
@@ -37,24 +36,13 @@ class Binder {
 
   void forget() { bindings_.clear(); }
 
-  void bind(size_t position, i32 formula, int weight, int state, bool sparse, i32 group, u32 seed,
-            double norm_weight, nb::object product_key, nb::object master_key, nb::tuple slot_keys,
-            nb::tuple scale_keys, nb::tuple plain_keys) {
+  void bind(size_t position, i32 formula, int weight, int state, bool sparse, bool deferred,
+            i32 group, u32 seed, double norm_weight, nb::object product_key, nb::object master_key,
+            nb::tuple slot_keys, nb::tuple scale_keys, nb::tuple plain_keys) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
-    Binding b{true,
-              sparse,
-              formula,
-              all_traits().at(formula).slots,
-              Dtype(weight),
-              Dtype(state),
-              group,
-              seed,
-              norm_weight,
-              product_key,
-              master_key,
-              {},
-              {},
-              {}};
+    Binding b{true,          sparse,       deferred, formula, all_traits().at(formula).slots,
+              Dtype(weight), Dtype(state), group,    seed,    norm_weight,
+              product_key,   master_key,   {},       {},      {}};
     for (int k = 0; k < b.slots; ++k) {
       b.slot_keys[k] = slot_keys[k];
       if (b.state == Dtype::kUint8 && k < kMaxScaledSlots)
@@ -70,8 +58,7 @@ class Binder {
     if (bindings_.size() < n) bindings_.resize(n);
     trails_.resize(n);
     std::vector<i32> flagged;
-    planner_.begin();
-    tables_ = nullptr;
+    begin();
     active = 0;
     for (size_t i = 0; i < n; ++i) {
       if (i + kAhead < n) __builtin_prefetch(PyList_GET_ITEM(states.ptr(), i + kAhead));
@@ -90,55 +77,10 @@ class Binder {
     return flagged;
   }
 
-  nb::list finish(i64 chunk_size) {
-    tables_ = &planner_.finish(chunk_size);
-    nb::list summaries;
-    for (const Table& t : *tables_)
-      summaries.append(nb::make_tuple(t.device.type, t.device.index, t.revision));
-    return summaries;
-  }
-
-  nb::tuple contents(size_t index) const {
-    const Table& t = table(index);
-    const size_t row_bytes = t.rows.size() * sizeof(Row),
-                 start_bytes = t.starts.size() * sizeof(i32);
-    const nb::bytes blob =
-        nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, row_bytes + start_bytes));
-    if (!blob.is_valid()) throw nb::python_error();
-    std::memcpy(PyBytes_AS_STRING(blob.ptr()), t.rows.data(), row_bytes);
-    std::memcpy(PyBytes_AS_STRING(blob.ptr()) + row_bytes, t.starts.data(), start_bytes);
-    nb::list batches;
-    for (const Batch& b : t.batches) {
-      const Variant& v = b.variant;
-      batches.append(
-          nb::make_tuple(nb::make_tuple(v.formula, int(v.weight), int(v.grad), int(v.state),
-                                        v.master, v.traversal != Traversal::kDense),
-                         b.first_row, b.row_count, b.first_start, b.chunk_count, b.first_partial,
-                         b.partial_count));
-    }
-    return nb::make_tuple(blob, t.rows.size(), t.partial_count, batches);
-  }
-
-  template <auto kStage>
-  void run_on_cpu(size_t index, nb::bytes settings, size_t isa, int threads) const {
-    const Table& t = table(index);
-    std::vector<i64> aligned(settings.size() / sizeof(i64));
-    std::memcpy(aligned.data(), settings.c_str(), aligned.size() * sizeof(i64));
-    const cpu::Isa& loops = *cpu::supported_isas().at(isa);
-    const nb::gil_scoped_release unlocked;
-    kStage(t, *reinterpret_cast<const Settings*>(aligned.data()), loops,
-           threads ? threads : cpu::default_threads());
-  }
-
   size_t active = 0;
   std::string problem;
 
  private:
-  const Table& table(size_t index) const {
-    if (!tables_) throw nb::value_error("the plan is not finished");
-    return tables_->at(index);
-  }
-
   bool read_state(PyObject* entry, const nb::object& key, View& view) {
     return key.is_valid() && reader_.read(PyDict_GetItem(entry, key.ptr()), view);
   }
@@ -155,7 +97,8 @@ class Binder {
   bool read_rest(const Binding& b, PyObject* param, PyObject* grad, PyObject* entry) {
     Tensor& t = tensor_;
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
-    t.formula = b.formula, t.state = b.state, t.sparse = b.sparse, t.group = b.group;
+    t.formula = b.formula, t.state = b.state, t.sparse = b.sparse, t.deferred = b.deferred;
+    t.group = b.group;
     t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
     if (!read_grad(b, param, grad)) return false;
     if (!read_state(entry, step_key_, t.count)) return false;
@@ -181,11 +124,9 @@ class Binder {
   }
 
   Reader reader_;
-  Planner planner_;
   Tensor tensor_{};
   std::vector<Binding> bindings_;
   std::vector<Trail> trails_;
-  const std::vector<Table>* tables_ = nullptr;
   nb::object step_key_ = nb::steal(PyUnicode_InternFromString("step"));
 };
 

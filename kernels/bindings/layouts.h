@@ -41,6 +41,7 @@ inline nanobind::dict describe_layouts() {
   found["Prepared.coefficients"] = offsetof(Prepared, float32);
   OFFSET(Prepared, key), OFFSET(Prepared, flags);
   FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);
+  FLAG(Row::kCounted);
   FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);
   FLAG(Prepared::kSkip), FLAG(Prepared::kL2), FLAG(Prepared::kAlternative);
   FLAG(Prepared::kNeedsDenormals);

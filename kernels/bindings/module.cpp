@@ -13,19 +13,23 @@ namespace gpuopt::python {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Optimizers often outlive the interpreter's last collection.
-  nb::class_<Binder>(m, "Binder")
+  nb::class_<Tables>(m, "Tables")
+      .def(nb::init<>())
+      .def("plan_pass", &Tables::plan_pass)
+      .def("finish", &Tables::finish)
+      .def("contents", &Tables::contents)
+      .def("cpu_norm", &Tables::run_on_cpu<cpu::norm>)
+      .def("cpu_update", &Tables::run_on_cpu<cpu::update>);
+  nb::class_<Binder, Tables>(m, "Binder")
       .def(nb::init<nb::callable, nb::callable>())
       .def("forget", &Binder::forget)
       .def("release", &Binder::release)
       .def("bind", &Binder::bind, nb::arg("position"), nb::arg("formula"), nb::arg("weight"),
-           nb::arg("state"), nb::arg("sparse"), nb::arg("group"), nb::arg("seed"),
-           nb::arg("norm_weight"), nb::arg("product_key").none(), nb::arg("master_key").none(),
-           nb::arg("slot_keys"), nb::arg("scale_keys"), nb::arg("plain_keys"))
+           nb::arg("state"), nb::arg("sparse"), nb::arg("deferred"), nb::arg("group"),
+           nb::arg("seed"), nb::arg("norm_weight"), nb::arg("product_key").none(),
+           nb::arg("master_key").none(), nb::arg("slot_keys"), nb::arg("scale_keys"),
+           nb::arg("plain_keys"))
       .def("read", &Binder::read)
-      .def("finish", &Binder::finish)
-      .def("contents", &Binder::contents)
-      .def("cpu_norm", &Binder::run_on_cpu<cpu::norm>)
-      .def("cpu_update", &Binder::run_on_cpu<cpu::update>)
       .def_ro("active", &Binder::active)
       .def_ro("problem", &Binder::problem);
   m.def("instruction_sets", [] {

@@ -222,6 +222,7 @@ void update(const Table& table, const Settings& settings, const Isa& isa, int th
   if (skips(settings)) return;
   for (size_t r = 0; r < table.rows.size(); ++r) prepare_row(table.rows[r], settings, prepared[r]);
   for (const Batch& batch : table.batches) {
+    if (batch.deferred) continue;
     const int tasks = task_count(table, batch, threads, batch.chunk_count);
     const UpdateLoop usual_loop = isa.update_loop(batch.variant);
     parallel_for(tasks, threads, [&](int task) {

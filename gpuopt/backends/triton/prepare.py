@@ -47,10 +47,13 @@ def prepare(
 
     row = rows + tl.minimum(r, row_count - 1) * ROW.bytes
     count_at, count_dtype = read(row + ROW.count, tl.int64), read(row + ROW.count_dtype, tl.int32)
-    count = memory.read_number(count_at, count_dtype, tl.zeros(r.shape, tl.float64)) + 1
+    count = memory.read_number(count_at, count_dtype, tl.zeros(r.shape, tl.float64))
+    row_flags = read(row + ROW.flags, tl.int32)
+    advances = (row_flags & memory.COUNTED) == 0
+    count = tl.where(advances, count + 1, count)
     tl.debug_barrier()  # The compiler may have several threads read one count.
     writes = tl.where(live, skip, 1) == 0
-    memory.write_number(count_at, count_dtype, count, writes)
+    memory.write_number(count_at, count_dtype, count, writes & advances)
     memory.write_scalar(settings + SETTINGS.skipped, skipped, (skip != 0) & (tl.program_id(0) == 0))
 
     group = settings + SETTINGS.bytes + read(row + ROW.group, tl.int32).to(tl.int64) * GROUP.bytes
@@ -58,7 +61,7 @@ def prepare(
     numbers: tl.tuple = ()
     for k in tl.static_range(memory.MAX_NUMBERS):
         numbers += (read_scalar(group + GROUP.numbers + k * memory.SCALAR.bytes),)
-    options, row_flags = read(group + GROUP.flags, tl.int32), read(row + ROW.flags, tl.int32)
+    options = read(group + GROUP.flags, tl.int32)
     decoupled = (options & memory.DECOUPLED_DECAY) != 0
     l2, shrink = tl.where(decoupled, 0.0, decay), tl.where(decoupled, 1 - lr * decay, 1.0)
     grad_factor = tl.where((options & memory.MAXIMIZE) != 0, factor * -1, factor)

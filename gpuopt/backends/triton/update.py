@@ -209,7 +209,8 @@ def update_dense(
 ) -> None:
     row, ready, chunk = _locate(rows, starts, prepared, row_count)
     at, c = _read_addresses(row), _read_coefficients(ready, V.real)
-    grad, alignment = read(row + ROW.grad, tl.int64), read(row + ROW.flags, tl.int32)
+    grad = read(row + ROW.grad, tl.int64)
+    alignment = read(row + ROW.flags, tl.int32) & (memory.WRITTEN_ALIGNED + memory.GRAD_ALIGNED)
     first = chunk * chunk_size
     end = tl.minimum(first + chunk_size, read(row + ROW.size, tl.int64))
     # Triton 3.6 passes an object on only once it is named as a constexpr.
