@@ -15,7 +15,10 @@ template <class Struct, class T, int N>
 GPUOPT_INLINE Struct by_position(const T (&values)[N]) {
   static_assert(sizeof(Struct) <= sizeof values, "the table has no room for so many");
   Struct named;
-  memcpy(&named, values, sizeof named);
+  // Not memcpy, which NVRTC may do byte by byte.
+  GPUOPT_UNROLL
+  for (int k = 0; k < int(sizeof named / sizeof(T)); ++k)
+    reinterpret_cast<T*>(&named)[k] = values[k];
   return named;
 }
 
