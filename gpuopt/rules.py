@@ -3,11 +3,15 @@
 docs/rules.md has the same formulas in prose.
 """
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral, Real
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
+from gpuopt.errors import ArrayValueError
 from gpuopt.spec.rule import (
     Formula,
     Number,
@@ -28,6 +32,7 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Lion",
+    "Muon",
     "NAdam",
     "RAdam",
     "RMSprop",
@@ -495,7 +500,92 @@ class MuonMomentum(Rule):
         return (1 - mu) * g + mu * m if self.nesterov else m
 
 
-_ALL = [found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]]
+Triple: TypeAlias = tuple[float, float, float]
+
+
+def _triples(coefficients: Any, steps: int) -> tuple[Triple, ...]:
+    if not isinstance(steps, Integral) or not 0 <= int(steps) < 100:
+        raise ValueError(f"Number of steps must be less than 100: ns_steps is {steps!r}")
+    given = np.array(coefficients, object)
+    numeric = all(isinstance(x, Real) and math.isfinite(x) for x in given.flat)
+    if not numeric or given.shape not in ((3,), (steps, 3)):
+        raise ValueError(
+            "Coefficients must be a tuple of exactly 3 values, or one such for each of "
+            f"ns_steps={steps}: ns_coefficients is {coefficients!r}"
+        )
+    return tuple(map(tuple, np.broadcast_to(given, (steps, 3)).astype(float).tolist()))
+
+
+@dataclass(frozen=True)
+class Muon(MuonMomentum):
+    """Steps each matrix along its momentum, with all singular values brought near to one."""
+
+    ns_coefficients: Any = (3.4445, -4.7750, 2.0315)
+    eps: float = 1e-7
+    ns_steps: int = 5
+    adjust_lr_fn: str | None = None
+    matrices: Literal["flattened", "stacked"] | None = None  # For three or more dimensions.
+
+    by_matrix = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.eps, Real):
+            raise TypeError(f"Muon's eps must be a number, not {self.eps!r}")
+        check_number("eps", self.eps)
+        _triples(self.ns_coefficients, self.ns_steps)
+        if self.adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+            raise ValueError(f"Adjust learning rate function {self.adjust_lr_fn} is not supported")
+        if self.matrices not in (None, "flattened", "stacked"):
+            raise ValueError(f"matrices must be 'flattened' or 'stacked', not {self.matrices!r}")
+
+    @cached_property
+    def triples(self) -> tuple[Triple, ...]:
+        """The coefficients of each iteration."""
+        return _triples(self.ns_coefficients, self.ns_steps)
+
+    @cached_property
+    def second_pass(self) -> SGD:
+        return SGD(weight_decay=self.weight_decay, decoupled_weight_decay=True)
+
+    def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
+        if dtype.startswith("complex"):
+            raise RuntimeError("Muon does not support complex parameters")
+        self.as_matrices(shape)
+
+    def as_matrices(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """How many matrices a parameter holds, and their rows and columns."""
+        if len(shape) < 2 or (len(shape) > 2 and not self.matrices):
+            advice = "say matrices='flattened' or 'stacked' in its group, or " * (len(shape) > 2)
+            raise ArrayValueError(
+                f"an array has shape {shape}, but Muon only supports 2D parameters: "
+                f"{advice}put it in a group with algorithm='adamw', as muon_groups does"
+            )
+        if self.matrices == "stacked":
+            return math.prod(shape[:-2]), shape[-2], shape[-1]
+        return 1, shape[0], math.prod(shape[1:])
+
+    def rate_factor(self, rows: int, columns: int) -> float:
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return 0.2 * math.sqrt(max(rows, columns))
+        return math.sqrt(max(1, rows / columns))
+
+    def orthogonalized(self, direction: Values) -> Any:
+        """The reference for the iteration, in float64: what `lr` multiplies."""
+        count, rows, columns = self.as_matrices(direction.shape)
+        x = direction.reshape(count, rows, columns).astype(np.float64)
+        x = x.mT if rows > columns else x
+        x = x / np.maximum(np.linalg.matrix_norm(x, keepdims=True), self.eps or 1e-300)
+        for a, b, c in self.triples:
+            gram = x @ x.mT
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        x = x.mT if rows > columns else x
+        return self.rate_factor(rows, columns) * x.reshape(direction.shape)
+
+
+_ALL: list[type[Rule]] = [
+    found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]
+]
 # Those whose step is one pass. Every front end has them.
 RULES: tuple[type[Rule], ...] = tuple(rule for rule in _ALL if not rule.formulas[0].overwrites)
 FORMULAS: dict[str, Formula] = {f.name: f for rule in _ALL for f in rule.formulas}

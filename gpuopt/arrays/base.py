@@ -125,6 +125,9 @@ class Library(abc.ABC):
     def local(self, array: Array) -> Array:
         return array
 
+    def whole(self, array: Array) -> Array:
+        return array
+
     def local_like(self, value: Array, param: Array) -> Array:
         """This rank's part of `value`, were it spread like `param`."""
         return value

@@ -21,6 +21,9 @@ class DTensorLibrary(TorchLibrary):
     def local(self, array: Array) -> Array:
         return array._local_tensor
 
+    def whole(self, array: Array) -> Array:
+        return array.to(array.device_mesh.device_type).full_tensor()
+
     def local_like(self, value: Array, param: Array) -> Array:
         mesh, placements = param.device_mesh, param.placements
         if not isinstance(value, DTensor):

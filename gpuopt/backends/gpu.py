@@ -131,7 +131,7 @@ class GpuEngine(Engine):
     def _upload_table(self, resident: _Resident, plan: Plan) -> None:
         resident.revision = -1
         blob, resident.row_count, resident.partial_count, batches = plan.tables.contents(plan.table)
-        resident.batches = [Batch(_variant(*codes), *rest) for codes, *rest in batches]
+        resident.batches = [Batch._make((_variant(*codes), *rest)) for codes, *rest in batches]
         present = {batch.variant.formula for batch in resident.batches}
         resident.prepare = Prepare(tuple(sorted(present, key=formulas.INDEX.__getitem__)))
         self._upload(resident, "rows", blob)

@@ -10,7 +10,7 @@ from gpuopt.spec.table import Variant
 
 
 def example_rule(formula: Formula, sparse: bool = False) -> Rule:
-    kinds = (*rules.RULES, rules.MuonMomentum)
+    kinds: tuple[type[Rule], ...] = (*rules.RULES, rules.MuonMomentum)
     examples = (kind(**arguments) for kind in kinds for arguments in kind.examples)
     return next(
         rule

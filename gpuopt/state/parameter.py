@@ -33,6 +33,7 @@ class Parameter:
             self.library = arrays.library_of(self.local)
             self.view = self.library.view(self.local)
             self.shape: Shape = tuple(array.shape)
+            group.rule.check_parameter(self.shape, self.view.dtype)
             self.shard, cuts = self._owner.shards(array)
             natural = tuple(range(len(self.view.shape)))
             dense_order = self.view.memory_order()
@@ -59,6 +60,10 @@ class Parameter:
 
     def local_part(self, value: Array) -> Array:
         return self._owner.local_like(value, self.array)
+
+    def gathered(self, local: Array) -> Array:
+        """All ranks' parts of an array that is spread like the parameter."""
+        return self._owner.whole(self.spread(local, self.shape))
 
     def buffers(self) -> list[tuple[Buffer, Shape]]:
         """Each array of state, with its shape on this rank."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt import arrays
+from gpuopt import arrays, rules
 from gpuopt.backends.protocol import Staged
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.encodings import Words
@@ -42,6 +42,7 @@ class FlatTensor:
         param = tensor.param
         self.group, self._seed, self.norm_weight = tensor.place
         self._format, self._slots = param.format, param.rule.slots
+        self._param, self._order = param, tensor.order
 
         def flat(array: arrays.Array) -> NDArray[Any]:
             host = arrays.to_numpy(array)
@@ -85,6 +86,9 @@ class FlatTensor:
     def update(self, rule: Rule, grad_factor: float) -> None:
         self._stored["step"] += 1
         step = int(self._stored["step"][0])
+        if isinstance(rule, rules.Muon):
+            self._update_matrices(rule, grad_factor, step)
+            return
         products: StateValues = {}
         if key := rule.formula.product:
             self._stored[key] *= rule.product_factor(step)
@@ -97,6 +101,27 @@ class FlatTensor:
             self._store_weight(indices, w, encodings.noise(drawn, 0))
             for k, slot in enumerate(self._slots):
                 self._store_slot(slot, indices, state[slot.key], encodings.noise(drawn, 1 + k))
+
+    def _update_matrices(self, rule: rules.Muon, grad_factor: float, step: int) -> None:
+        indices = np.arange(self._grad.size)
+        g: NDArray[Any] = self._grad.astype(self._math)
+        (slot,) = self._slots
+        state = {slot.key: self._load_slot(slot, indices)}
+        direction = rule.change(g * (-grad_factor if rule.maximize else grad_factor), state, step)
+        drawn = encodings.draw(self._seed, step, indices, g)
+        self._store_slot(slot, indices, state[slot.key], encodings.noise(drawn, 1))
+        x = self._orthogonalized(rule, direction) if all(self._param.shape) else direction
+        w = self._load_weight(indices) * (1 - rule.lr * rule.weight_decay) - rule.lr * x
+        drawn = encodings.draw(self._seed, step, indices, x)
+        self._store_weight(indices, w, encodings.noise(drawn, 0))
+
+    def _orthogonalized(self, rule: rules.Muon, flat: NDArray[Any]) -> NDArray[Any]:
+        """From memory order to the parameter's shape, across all ranks, and back."""
+        param, order = self._param, self._order
+        local = flat.reshape([param.view.shape[dim] for dim in order]).transpose(np.argsort(order))
+        whole = arrays.to_numpy(param.gathered(param.copy_of(local, flat.dtype.name)))
+        result = param.local_part(rule.orthogonalized(whole).astype(self._math))
+        return arrays.to_numpy(result).transpose(order).reshape(-1)
 
     def _store_rounded(
         self, into: NDArray[Any], indices: Indices, x: NDArray[Any], noise: Words
