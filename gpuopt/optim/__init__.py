@@ -3,6 +3,7 @@
 from gpuopt.optim import classes
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.classes import *  # noqa: F403
+from gpuopt.optim.muon import Muon, muon_groups
 
-__all__ = ["FusedOptimizer"]
+__all__ = ["FusedOptimizer", "Muon", "muon_groups"]
 __all__ += classes.__all__

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import extension, rules
 from gpuopt.dispatch.dispatcher import Dispatcher
-from gpuopt.dispatch.request import Request
+from gpuopt.dispatch.request import MatrixWork, Request
 from gpuopt.optim import checkpoints, groups, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
@@ -29,6 +29,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     rule_type: ClassVar[type[Rule]]
+    _matrices: MatrixWork | None = None
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Keywords]
@@ -151,6 +152,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             entries,
             groups.Names(self.param_groups),
             lambda position: self._entry_to_fill(params[position]),
+            matrices=self._matrices,
         )
         request.grad_scale, request.found_inf = self._handover.scale_and_overflow(self)
         if self.options.max_grad_norm:

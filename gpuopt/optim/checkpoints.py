@@ -11,6 +11,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
@@ -40,23 +41,24 @@ def finish(
     """Turns the state dict that torch's base class has packed into ours."""
     state = state_dict["state"]
     for live, saved in zip(param_groups, state_dict["param_groups"], strict=True):
-        unset = [flag for flag in flags_torch_lacks(rule_type) if not saved.get(flag)]
+        own_type = groups.rule_type_of(rule_type, live)
+        unset = [flag for flag in flags_torch_lacks(own_type) if not saved.get(flag)]
         saved |= {key: {} for key in (*unset, *KEYWORDS) if key in saved and key != "seed"}
         if _rounds(live):
             if "seed" not in saved:
                 saved[_DEFAULT_SEED] = {}
-        elif rule_type is rules.SGD:
+        elif own_type in (rules.SGD, rules.Muon):
             for index in state.keys() & saved["params"]:
-                state[index] = _sgd_entry(state[index], live)
+                state[index] = _without_needless_count(state[index], live)
 
 
-def _sgd_entry(entry: Entry, group: Mapping[str, Any]) -> Entry:
-    """torch's SGD has no count. Without rounding noise, ours only says if momentum has started."""
+def _without_needless_count(entry: Entry, group: Mapping[str, Any]) -> Entry:
+    """torch's SGD and Muon have none. Without noise, ours only says if momentum has started."""
     count = entry.get("step", 1)
     count = 1 if isinstance(count, FakeTensor) else float(count)
     if count == 1:  # A load assumes this, and it is the count of an optimizer made to be loaded.
         return {key: value for key, value in entry.items() if key != "step"}
-    if count == 0 and group["dampening"]:  # Without the count, a buffer would pass for started.
+    if count == 0 and group.get("dampening"):  # Without the count, a buffer would pass for started.
         return {k: v for k, v in entry.items() if k not in ("momentum_buffer", "velocity")}
     return entry
 
@@ -79,7 +81,8 @@ def loaded_groups(
     loaded = []
     copies: dict[int, Any] = {}  # A tensor that groups share stays shared.
     for own, saved in zip(own_groups, saved_groups, strict=True):
-        check_same_rule(rule_type, own, saved)
+        own_type = groups.rule_type_of(rule_type, own)
+        check_same_rule(own_type, own, saved)
         if len(saved["params"]) != len(own["params"]):
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
@@ -91,13 +94,21 @@ def loaded_groups(
             if key not in ("params", _DEFAULT_SEED, *KEYWORDS)
         }
         drop_placeholders(taken)
-        if rule_type is rules.AdamW and not taken.get("decoupled_weight_decay"):
+        if own_type is rules.AdamW and not taken.get("decoupled_weight_decay"):
             # Before 2.6, torch's AdamW saved no such flag. Without decay it is moot.
             moot = "decoupled_weight_decay" not in taken or not taken.get("weight_decay")
             taken["decoupled_weight_decay"] = moot
         # Flags are compared as the groups hold them: Nesterov stays set while momentum is zero.
         check_same_variant(own, taken)
-        kept = ("params", "param_names", *defaults, *KEYWORDS, *TEXTBOOK_FLAGS)
+        kept = (
+            "params",
+            "param_names",
+            "algorithm",
+            "matrices",
+            *defaults,
+            *KEYWORDS,
+            *TEXTBOOK_FLAGS,
+        )
         loaded.append({key: value for key, value in own.items() if key in kept} | taken)
         groups.rule_of(rule_type, loaded[-1])
     return loaded
@@ -145,6 +156,12 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
     lacking = [f"{flag}=True" for flag in flags if saved.get(flag)]
     if saved.get("amsgrad") == "inplace":
         lacking.append("amsgrad='inplace'")
+    if rule_type is rules.Muon:
+        lacking += [f"{key}={saved[key]!r}" for key in ("matrices", "maximize") if saved.get(key)]
+        if groups.rule_type_of(rule_type, saved) is not rule_type:
+            lacking = ["algorithm='adamw'"]
+        elif np.ndim(saved["ns_coefficients"]) > 1:
+            lacking.append("coefficients for each iteration")
     if lacking:
         raise ValueError(f"torch.optim.{name} has no {' or '.join(lacking)} to export to")
     return {k: v for k, v in saved.items() if k not in (_DEFAULT_SEED, *KEYWORDS, *flags)}
@@ -157,6 +174,8 @@ def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> E
         exported: Entry = {}
         if step == 0:  # torch knows momentum's first step by the missing buffer.
             return exported
+    elif isinstance(param.rule, rules.Muon):
+        exported = {}
     elif isinstance(param.rule, rules.SparseAdam):
         exported = {"step": int(step)}
     else:

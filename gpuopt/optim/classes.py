@@ -1,6 +1,6 @@
 """The optimizers: torch's signatures, then the textbook variants, then gpuopt's keywords."""
 
-from typing import Any, ClassVar, Literal, Unpack
+from typing import ClassVar, Literal, Unpack
 
 import torch
 from torch import Tensor
@@ -27,13 +27,6 @@ __all__ = [
 ]
 
 
-def _hyperparameters(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A constructor's named arguments, from its `locals()`."""
-    return {
-        k: v for k, v in arguments.items() if k not in ("self", "params", "options", "__class__")
-    }
-
-
 class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[override]
     """torch.optim.SGD. `lr_in_momentum` multiplies by the rate before the momentum."""
 
@@ -56,7 +49,7 @@ class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[override]
         decoupled_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class Adagrad(FusedOptimizer, torch.optim.Adagrad):  # type: ignore[override]
@@ -81,7 +74,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):  # type: ignore[override]
         decoupled_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
     def share_memory(self) -> None:
         """Creates the sums now and moves them to shared memory, for Hogwild training."""
@@ -111,7 +104,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class RMSprop(FusedOptimizer, torch.optim.RMSprop):
@@ -137,7 +130,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[override]
@@ -164,7 +157,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[override]
         **options: Unpack[Keywords],
     ) -> None:
         betas = rules.Adam(betas=betas).betas
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
@@ -190,7 +183,7 @@ class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
         eps_inside_sqrt: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, **_hyperparameters(locals()), **options)
+        super().__init__(params, **groups.named_arguments(locals()), **options)
 
 
 class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
@@ -207,7 +200,7 @@ class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
         maximize: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
         for param in self._all_params():
             if param.layout != torch.strided:
                 raise ValueError("SparseAdam requires dense parameter tensors")
@@ -229,7 +222,7 @@ class Lion(FusedOptimizer):
         maximize: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class Adamax(FusedOptimizer, torch.optim.Adamax):
@@ -252,7 +245,7 @@ class Adamax(FusedOptimizer, torch.optim.Adamax):
         decoupled_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class RAdam(FusedOptimizer, torch.optim.RAdam):
@@ -275,7 +268,7 @@ class RAdam(FusedOptimizer, torch.optim.RAdam):
         differentiable: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)
 
 
 class NAdam(FusedOptimizer, torch.optim.NAdam):
@@ -299,4 +292,4 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
         differentiable: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, _hyperparameters(locals()), **options)
+        super().__init__(params, groups.named_arguments(locals()), **options)

@@ -69,7 +69,7 @@ def _shard_count(param: Any) -> int:
     return math.prod(param.device_mesh.size(k) for k, p in placements if not p.is_replicate())
 
 
-def _device_type(group: Any) -> str | None:
+def meeting_device(group: Any) -> str | None:
     """Where ranks meet, or None if one backend serves every device.
 
     Only the group may decide: a rank's norm is on the CPU under offload, whatever the others' is.
@@ -154,7 +154,7 @@ def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm |
         plain_weight if mesh is None else _shard_count(p) / mesh_ranks
         for p, mesh in zip(params, meshes, strict=True)
     ]
-    groups = [(group, _device_type(group)) for span in spans for group in span.groups]
+    groups = [(group, meeting_device(group)) for span in spans for group in span.groups]
     gpus = (arrays.Device(GPU_KIND, param.device.index) for param in params if param.is_cuda)
     return SharedNorm(
         weights, functools.partial(_combine, groups), arrays.named("torch"), next(gpus, arrays.CPU)

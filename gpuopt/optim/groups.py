@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpuopt import rules
 from gpuopt.optim.keywords import FORMAT_KEYS, KEYWORDS, OptionsKeeper
 from gpuopt.options import Options
 from gpuopt.spec import formats
@@ -19,6 +20,22 @@ from gpuopt.state.parameter import Group, Parameter
 
 def field_names(rule_type: type[Rule]) -> list[str]:
     return [field.name for field in dataclasses.fields(rule_type)]
+
+
+def named_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's, from its `locals()`."""
+    return {
+        k: v for k, v in arguments.items() if k not in ("self", "params", "options", "__class__")
+    }
+
+
+def rule_type_of(rule_type: type[Rule], group: Mapping[str, Any]) -> type[Rule]:
+    """The optimizer's own, unless it is Muon and the group asks for AdamW."""
+    if rule_type is not rules.Muon or (algorithm := group.get("algorithm", "muon")) == "muon":
+        return rule_type
+    if algorithm != "adamw":
+        raise ValueError(f"a group's algorithm must be 'muon' or 'adamw', not {algorithm!r}")
+    return rules.AdamW
 
 
 @functools.cache
@@ -46,6 +63,7 @@ def defaults_of(
 
 def rule_of(rule_type: type[Rule], group: Mapping[str, Any]) -> Rule:
     """Without the rate, which a finished scheduler may have left below zero."""
+    rule_type = rule_type_of(rule_type, group)
     values = {
         name: group[name] for name in field_names(rule_type) if name in group and name != "lr"
     }
@@ -101,7 +119,10 @@ class GroupReader:
     def __init__(self, rule_type: type[Rule], keeper: OptionsKeeper) -> None:
         self._rule_type, self._keeper = rule_type, keeper
         self._own_keys = [*KEYWORDS, *TEXTBOOK_FLAGS]
-        others = {*field_names(rule_type), "differentiable"} - {"lr", *self._own_keys}
+        others = {*field_names(rule_type), "differentiable"}
+        if rule_type is rules.Muon:
+            others |= {"algorithm", *field_names(rules.AdamW)}
+        others -= {"lr", *self._own_keys}
         self._keys = [*self._own_keys, *others]
         self._known: dict[int, tuple[list[Any], Group]] = {}
         self._sizes: list[int] = []

@@ -32,7 +32,8 @@ def check_same_rule(
     Other keys, such as a wrapper's, are ignored. What passes must still have the rule's state.
     """
     keys = {key for key, value in saved.items() if not is_placeholder(value)}
-    needed = {key for key in field_names(rule_type) if key in own} - {*_COMMON, *TEXTBOOK_FLAGS}
+    needed = {key for key in field_names(rule_type) if key in own}
+    needed -= {*_COMMON, *TEXTBOOK_FLAGS, "matrices"}
     matches = {name: signature for name, signature in _signatures().items() if signature <= keys}
     if needed <= keys:
         matches = {

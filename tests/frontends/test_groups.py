@@ -18,7 +18,7 @@ from tests.support.targets import CPU
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-CLASSES = sorted({*gpuopt.optim.__all__} - {"FusedOptimizer"})
+CLASSES = sorted({*gpuopt.optim.__all__} - {"FusedOptimizer", "muon_groups"})
 TORCH_CLASSES = [n for n in torch.optim.__all__ if n[0].isupper() and n != "Optimizer"]
 each_class = pytest.mark.parametrize("name", CLASSES)
 each_layout = pytest.mark.parametrize(
@@ -29,8 +29,9 @@ each_layout = pytest.mark.parametrize(
 
 
 def linear(dtype=torch.float32):
+    """Without a bias, which Muon would refuse."""
     torch.manual_seed(0)
-    return torch.nn.Linear(32, 2, dtype=dtype)
+    return torch.nn.Sequential(*(torch.nn.Linear(n, 2, False, dtype=dtype) for n in (32, 2)))
 
 
 def move_through_dcp(source, destination, model, twin, layout, folder):
@@ -273,7 +274,7 @@ def test_none_switches_a_flag_off(name):
 
 @each_class
 def test_lazy_modules_save_and_load_before_their_first_call(name):
-    model, lazy = linear(), torch.nn.LazyLinear(2)
+    model, lazy = linear(), torch.nn.Sequential(*(torch.nn.LazyLinear(2, False) for _ in range(2)))
     trained = run(CPU.optimizer(name, model.parameters()), 2)
     optimizer = CPU.optimizer(name, lazy.parameters())
     assert optimizer.state_dict()["state"] == {}

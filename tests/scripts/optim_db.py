@@ -5,7 +5,7 @@ import re
 import warnings
 
 import torch
-from torch.testing._internal.common_optimizers import optim_db
+from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import gpuopt.optim
 from tests.support import targets
@@ -15,6 +15,8 @@ from tests.support.runs import assert_params_close, randn, set_grads, torch_clas
 def check_valid(target, info, case):
     name, sparse = info.optim_cls.__name__, info.only_supports_sparse_grads
     values = [randn(3, 2, dtype=torch.float64), randn(4, dtype=torch.float64)]
+    if name == "Muon":
+        values = [randn(8, 32, dtype=torch.float64)]
     ours = target.optimizer(name, [target.param(v) for v in values], **copy.deepcopy(case.kwargs))
     # torch's own CPU code refuses the hint, and rounds float32 tensors' arithmetic.
     plain = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.item, case.kwargs)
@@ -26,7 +28,8 @@ def check_valid(target, info, case):
             for p in optimizer.param_groups[0]["params"] if sparse else ():
                 p.grad = p.grad.to_sparse()
             optimizer.step()
-    assert_params_close(ours, theirs)
+    # torch's Muon iterates in bfloat16. These steps are 1e-2 at most.
+    assert_params_close(ours, theirs, 2e-4 if name == "Muon" else None)
 
 
 def check_error(info, error):
@@ -35,7 +38,9 @@ def check_error(info, error):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         try:
-            getattr(gpuopt.optim, info.optim_cls.__name__)(case.params, **case.kwargs)
+            optimizer = getattr(gpuopt.optim, info.optim_cls.__name__)(case.params, **case.kwargs)
+            if error.error_on == OptimizerErrorEnum.STEP_ERROR:
+                optimizer.step()
         except error.error_type as raised:
             message = str(raised)
     assert message and re.search(error.error_regex, message), (case.desc, message)

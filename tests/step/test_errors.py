@@ -69,7 +69,9 @@ def test_whole_optimizer_keywords_are_refused_in_one_group(second):
         gpuopt.optim.Adam(groups)
 
 
-@pytest.mark.parametrize("name", sorted({*gpuopt.optim.__all__} - {"FusedOptimizer"}))
+@pytest.mark.parametrize(
+    "name", sorted({*gpuopt.optim.__all__} - {"FusedOptimizer", "muon_groups"})
+)
 def test_an_unknown_keyword_is_blamed_on_the_class_that_was_called(name):
     with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword argument 'clip'"):
         getattr(gpuopt.optim, name)([CPU.param([1.0])], clip=1.0)

@@ -1,0 +1,90 @@
+"""Muon, with groups that take AdamW. See docs/muon.md."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from gpuopt import rules
+from gpuopt.errors import Naming
+from gpuopt.optim import groups
+from gpuopt.optim.base import FusedOptimizer
+from gpuopt.optim.muon.grouping import muon_groups
+from gpuopt.optim.muon.stepping import MatrixStepper
+from gpuopt.options import Keywords, Options
+
+__all__ = ["Muon", "muon_groups"]
+
+_ADAMW_DEFAULTS = {
+    key: getattr(rules.AdamW, key)
+    for key in ("betas", "eps", "amsgrad", "maximize", "decoupled_weight_decay")
+}
+_ONLY_MUON = {*groups.field_names(rules.Muon)} - {*groups.field_names(rules.AdamW)}
+
+
+class Muon(FusedOptimizer, torch.optim.Muon):
+    """torch.optim.Muon. A group with `"algorithm": "adamw"` takes AdamW, under the same clip.
+
+    `matrices` says whether tensors of three or more dimensions are "flattened" or "stacked".
+    """
+
+    rule_type = rules.Muon
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: rules.Triple | Sequence[rules.Triple] = (3.4445, -4.7750, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        matrices: Literal["flattened", "stacked"] | None = None,
+        **options: Unpack[Keywords],
+    ) -> None:
+        defaults = groups.named_arguments(locals())
+        if matrices is None:  # Loaders look for every key that a group has, and torch has no such.
+            del defaults["matrices"]
+        super().__init__(params, defaults, **options)
+
+    def _start_afresh(self, options: Options) -> None:
+        super()._start_afresh(options)
+        self._matrices = MatrixStepper()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(param_group, dict):
+            super().add_param_group(param_group)  # torch names the mistake.
+        elif groups.rule_type_of(rules.Muon, param_group) is rules.AdamW:
+            self._add_adamw_group(param_group)
+        else:
+            self._add_muon_group(param_group)
+
+    def _add_adamw_group(self, group: dict[str, Any]) -> None:
+        for key in _ONLY_MUON & group.keys():
+            if group[key] != self.defaults.get(key):  # ZeRO copies the defaults into each group.
+                raise ValueError(f"a group with algorithm='adamw' has no option {key}")
+        group |= _ADAMW_DEFAULTS | group
+        super().add_param_group(group)
+        for key in _ONLY_MUON:
+            group.pop(key, None)
+
+    def _add_muon_group(self, group: dict[str, Any]) -> None:
+        if lacking := sorted(group.keys() & {"betas", "amsgrad"}):
+            raise ValueError(f"Muon has no option {lacking[0]}: give its group algorithm='adamw'")
+        super().add_param_group(group)
+        rule, name_of = groups.rule_of(rules.Muon, group), groups.Names(self.param_groups)
+        assert isinstance(rule, rules.Muon)
+        before = sum(len(other["params"]) for other in self.param_groups[:-1])
+        try:
+            for position, param in enumerate(group["params"], before):
+                if not torch.nn.parameter.is_lazy(param):
+                    with Naming(name_of(position)):
+                        rule.as_matrices(tuple(param.shape))
+        except ValueError:
+            self.param_groups.pop()
+            raise

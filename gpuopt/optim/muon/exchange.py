@@ -1,0 +1,71 @@
+"""Brings the shards of each matrix to its owner, and the results back, by all-to-all."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpuopt.optim.distributed import meeting_device
+from gpuopt.optim.muon.matrices import Stack
+
+
+def check_ranks_agree(group: Any, stacks: Sequence[Stack], device: torch.device) -> None:
+    """Shards are matched by their place in the list. This waits for the other ranks."""
+    digest = zlib.crc32(repr([(s.first, s.length, s.recipe) for s in stacks]).encode())
+    extremes = torch.tensor([digest, -digest], device=meeting_device(group) or device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.sum():
+        raise ValueError(
+            "the ranks give Muon different sharded matrices, or list them in different orders: "
+            "build the groups from a list, not from a set"
+        )
+
+
+class Exchange:
+    """One wave's. `shards` lie by owner, and what is `received` lies by sender."""
+
+    def __init__(self, group: Any, owned: Sequence[Sequence[Stack]]) -> None:
+        self._group, self._device_type = group, meeting_device(group)
+        me = dist.get_rank(group)
+        self._mine = owned[me]
+
+        def size_on(rank: int, stacks: Sequence[Stack]) -> int:
+            return sum(stack.length * stack.matrix_size_on(rank) for stack in stacks)
+
+        self._to_owners = [size_on(me, stacks) for stacks in owned]
+        self._from_ranks = [size_on(rank, self._mine) for rank in range(len(owned))]
+
+    def gather(self, shards: Tensor, received: Tensor, whole: Tensor) -> None:
+        self._all_to_all(received, shards, self._from_ranks, self._to_owners)
+        if self._mine:
+            parts, places = self._parts_and_places(received, whole)
+            torch._foreach_copy_(places, parts)
+
+    def scatter(self, whole: Tensor, received: Tensor, shards: Tensor) -> None:
+        if self._mine:
+            torch._foreach_copy_(*self._parts_and_places(received, whole))
+        self._all_to_all(shards, received, self._to_owners, self._from_ranks)
+
+    def _parts_and_places(
+        self, received: Tensor, whole: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Each shard as it travels, and its place in its matrices."""
+        by_stack = []
+        for stack, flat in zip(self._mine, whole.split([s.size for s in self._mine]), strict=True):
+            assert stack.cut
+            matrices = flat.view(stack.length, stack.recipe.rows, stack.recipe.columns)
+            by_stack.append(matrices.split(list(stack.cut.extents), 1 if stack.cut.of_rows else 2))
+        places = [place for of_rank in zip(*by_stack, strict=True) for place in of_rank]
+        parts = received.split([place.numel() for place in places])
+        return [part.view_as(place) for part, place in zip(parts, places, strict=True)], places
+
+    def _all_to_all(self, into: Tensor, source: Tensor, taken: list[int], given: list[int]) -> None:
+        if self._device_type in (None, into.device.type):
+            dist.all_to_all_single(into, source, taken, given, self._group)
+        else:  # Offloaded weights.
+            arrived = torch.empty_like(into, device=self._device_type)
+            dist.all_to_all_single(arrived, source.to(arrived.device), taken, given, self._group)
+            into.copy_(arrived)

@@ -1,0 +1,183 @@
+"""Muon's part of a step. For each wave: the first pass, the iteration, the second pass."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gpuopt import arrays, rules
+from gpuopt.arrays import CPU, Device
+from gpuopt.dispatch.passes import Passes
+from gpuopt.dispatch.request import Request
+from gpuopt.errors import Naming
+from gpuopt.optim.muon import iteration, waves
+from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
+from gpuopt.optim.muon.matrices import Stack, stacks_of
+from gpuopt.spec import table
+
+# The elements of one wave: few enough for the CPU's caches, and enough to fill a GPU.
+CPU_WAVE, GPU_WAVE = 1 << 22, 1 << 25
+_ALIGNMENT = 256
+
+
+class _Place(NamedTuple):
+    """Only matrices of one place share a wave."""
+
+    device: Device
+    torch_device: torch.device
+    arithmetic: torch.dtype
+    group: Any  # The process group over which they are cut, if they are.
+
+    @property
+    def limit(self) -> int:
+        return CPU_WAVE if self.device == CPU else GPU_WAVE
+
+
+class _Wave:
+    def __init__(self, place: _Place, owned: list[list[Stack]], idle: Collection[int]) -> None:
+        """The parameters at the positions `idle` have no gradient on this rank."""
+        self.place = place
+        me = dist.get_rank(place.group) if place.group else 0
+        self._exchange = Exchange(place.group, owned) if place.group else None
+        self._batches = waves.batches_of(owned[me])
+        self._owned = sum(stack.size for stack in owned[me])
+        pieces, self._held, self._has_gaps = [], 0, False
+        for stack in (stack for stacks in owned for stack in stacks):
+            each = stack.matrix_size_on(me)
+            if stack.position in idle:
+                self._has_gaps = True
+            else:
+                pieces.append((stack.position, stack.first * each, stack.length * each, self._held))
+            self._held += stack.length * each
+        self._pieces = b"".join(table.PIECE.pack(*piece) for piece in pieces if piece[2])
+
+    def regions(self) -> list[tuple[int, torch.dtype]]:
+        """The size and dtype of each part of the workspace."""
+        wide = self.place.arithmetic
+        narrow = iteration.dtype_for(self.place.torch_device, wide)
+        spare = [
+            (span.stop - span.start) // (r.rows * r.columns) * iteration.spare_elements(r, narrow)
+            for r, span in self._batches
+        ]
+        own = [(self._owned, wide), (self._owned, narrow), (max(spare, default=0), narrow)]
+        return [*own, (self._held, wide), (self._owned, wide)] if self._exchange else own
+
+    def load(self, passes: Passes, regions: Sequence[Tensor]) -> Callable[[], None]:
+        directions, results, spare, *in_transit = regions
+        exchange, device = self._exchange, self.place.device
+        shards, received = in_transit if exchange else (directions, results)
+        first = passes.load(device, self._pieces, shards, first=True)
+        second = passes.load(device, self._pieces, shards if exchange else results, first=False)
+
+        def run() -> None:
+            if self._has_gaps:
+                shards.zero_()
+            first()
+            if exchange:
+                exchange.gather(shards, received, directions)
+            for recipe, span in self._batches:
+                iteration.iterate(recipe, directions[span], results[span], spare)
+            if exchange:
+                exchange.scatter(results, received, shards)
+            second()
+
+        return run
+
+
+def _padded_bytes(regions: Sequence[tuple[int, torch.dtype]]) -> list[int]:
+    return [-(-size * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT for size, dtype in regions]
+
+
+def _carve(workspace: Tensor, regions: Sequence[tuple[int, torch.dtype]]) -> list[Tensor]:
+    sizes = _padded_bytes(regions)
+    parts = workspace[: sum(sizes)].split(sizes)
+    return [part.view(dtype)[:size] for part, (size, dtype) in zip(parts, regions, strict=True)]
+
+
+def _fingerprint(request: Request) -> list[Any]:
+    """All that the waves depend on."""
+    of_rules = [
+        isinstance(rule := group.rule, rules.Muon)
+        and (rule.triples, rule.eps, rule.adjust_lr_fn, rule.matrices, group.state_dtype)
+        for group in request.groups
+    ]
+    found: list[Any] = [of_rules, request.group_of]
+    for param, grad, group in zip(request.params, request.grads, request.group_of, strict=True):
+        if of_rules[group]:
+            local = getattr(param, "_local_tensor", param)
+            spread = local is not param and (param._spec, param.requires_grad)
+            found.append(
+                (local.shape, local.stride(), local.dtype, local.device, grad is None, spread)
+            )
+    return found
+
+
+class MatrixStepper:
+    """Keeps the waves between steps."""
+
+    def __init__(self) -> None:
+        self._fingerprint: list[Any] = []
+        self._waves: list[_Wave] = []
+        self._agreed: dict[_Place, list[Stack]] = {}
+        self._host_workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def load(self, step: Passes) -> Callable[[], None]:
+        if (fingerprint := _fingerprint(step.request)) != self._fingerprint:
+            self._waves, self._fingerprint = self._plan(step.request), fingerprint
+        regions = [wave.regions() for wave in self._waves]
+        needed: dict[Device, int] = {}
+        for wave, own in zip(self._waves, regions, strict=True):
+            device = wave.place.device
+            needed[device] = max(needed.get(device, 0), sum(_padded_bytes(own)))
+        workspaces = {device: self._workspace(device, size) for device, size in needed.items()}
+        runs = [
+            wave.load(step, _carve(workspaces[wave.place.device], own))
+            for wave, own in zip(self._waves, regions, strict=True)
+        ]
+
+        def run_all() -> None:
+            for run in runs:
+                run()
+
+        return run_all
+
+    def _workspace(self, device: Device, size: int) -> Tensor:
+        """A GPU's returns to torch's allocator, for activations. Fresh host pages are slow."""
+        if device == CPU and len(self._host_workspace) >= size:
+            return self._host_workspace
+        workspace: Tensor = arrays.named("torch").empty((size,), "uint8", device)
+        if device == CPU:
+            self._host_workspace = workspace
+        return workspace
+
+    def _plan(self, request: Request) -> list[_Wave]:
+        idle = {k for k, grad in enumerate(request.grads) if grad is None}
+        positions = [
+            k
+            for k, (param, group) in enumerate(zip(request.params, request.group_of, strict=True))
+            if request.groups[group].rule.by_matrix
+            # The other ranks may have a gradient for it, and would wait for this one's shard.
+            and (k not in idle or (hasattr(param, "_local_tensor") and param.requires_grad))
+        ]
+        by_place: dict[_Place, list[Stack]] = {}
+        for position, _, param in request.parameters(positions):
+            arithmetic = torch.promote_types(param.local.dtype, torch.float32)
+            place = _Place(param.view.device, param.local.device, arithmetic, None)
+            with Naming(param.name):
+                stacks = stacks_of(position, param, place.limit)
+            for stack in stacks:
+                if stack.cut or position not in idle:
+                    group = stack.cut.group if stack.cut else None
+                    by_place.setdefault(place._replace(group=group), []).append(stack)
+        planned = []
+        for place, stacks in by_place.items():
+            if place.group and self._agreed.get(place) != stacks:
+                check_ranks_agree(place.group, stacks, place.torch_device)
+                self._agreed[place] = stacks
+            ranks = dist.get_world_size(place.group) if place.group else 1
+            planned += [
+                _Wave(place, owned, idle) for owned in waves.deal(stacks, ranks, place.limit)
+            ]
+        return planned

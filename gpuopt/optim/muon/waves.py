@@ -1,0 +1,46 @@
+"""Deals a step's matrices into waves, each of which fits the workspace, and among their owners."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gpuopt.optim.muon.iteration import Recipe
+from gpuopt.optim.muon.matrices import Stack
+
+
+class Batch(NamedTuple):
+    """The owner's matrices of one recipe, and the elements that they take of the workspace."""
+
+    recipe: Recipe
+    elements: slice
+
+
+def deal(stacks: Sequence[Stack], ranks: int, limit: int) -> Iterator[list[list[Stack]]]:
+    """For each wave, the stacks that each rank owns: `limit` elements at most, or else one stack.
+
+    Every rank must reach the same answer. Sorting gives the owners of a wave similar work.
+    """
+    owned: list[list[Stack]] = [[] for _ in range(ranks)]
+    loads, sent = [0] * ranks, 0
+    for stack in sorted(stacks, key=lambda s: (-s.recipe.rows * s.recipe.columns, s.recipe)):
+        owner = loads.index(min(loads))
+        # The first rank's shards are the largest, and with few rows it may hold them all.
+        shard = stack.length * stack.matrix_size_on(0)
+        is_full = loads[owner] and loads[owner] + stack.size > limit
+        if is_full or sent + shard > 2 * max(limit, stack.size, *loads):
+            yield owned
+            owned, loads, sent, owner = [[] for _ in range(ranks)], [0] * ranks, 0, 0
+        owned[owner].append(stack)
+        loads[owner] += stack.size
+        sent += shard
+    if any(owned):
+        yield owned
+
+
+def batches_of(stacks: Sequence[Stack]) -> list[Batch]:
+    batches, start = [], 0
+    for recipe, alike in itertools.groupby(stacks, key=lambda stack: stack.recipe):
+        end = start + sum(stack.size for stack in alike)
+        batches.append(Batch(recipe, slice(start, end)))
+        start = end
+    return batches
