@@ -9,7 +9,7 @@ import torch
 from transformers import Trainer, TrainerCallback
 
 from gpuopt.integrations.trainer_optim import class_and_keywords
-from gpuopt.optim import FusedOptimizer
+from gpuopt.optim import FusedOptimizer, Muon, muon_groups
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 Groups: TypeAlias = Iterable[dict[str, Any]]
@@ -65,6 +65,18 @@ def _copied(groups: Groups) -> list[dict[str, Any]]:
         params = group["params"]
         group["params"] = [params] if isinstance(params, torch.Tensor) else list(params)
     return copies
+
+
+def _muon_groups_by_decay(trainer: Any, model: torch.nn.Module) -> list[dict[str, Any]]:
+    """As in Trainer's own groups, biases and norms do not decay."""
+    names = set(trainer.get_decay_parameter_names(model))
+    decaying = {param for name, param in model.named_parameters() if name in names}
+    halves = [
+        group | extra | {"params": [p for p in group["params"] if (p in decaying) == decays]}
+        for group in muon_groups(model)
+        for decays, extra in ((True, {}), (False, {"weight_decay": 0.0}))
+    ]
+    return [group for group in halves if group["params"]]
 
 
 class _StepReport(TrainerCallback):
@@ -162,10 +174,16 @@ def _build_from_arguments(
     # Called late, since a hyperparameter search changes the arguments between runs.
     def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, dict[str, Any]]:
         optimizer, keywords = class_and_keywords(args, chosen)
+        is_muon = issubclass(optimizer, Muon)
         if groups is not None:
             keywords["params"] = _copied(groups(model) if callable(groups) else groups)
-            for group in keywords["params"]:
-                group.setdefault("weight_decay", args.weight_decay)
+        elif is_muon:
+            keywords["params"] = _muon_groups_by_decay(trainer, model)
+        for group in keywords.get("params", ()):
+            group.setdefault("weight_decay", args.weight_decay)
+            if is_muon and group.get("algorithm") == "adamw":
+                group.setdefault("betas", (args.adam_beta1, args.adam_beta2))
+                group.setdefault("eps", args.adam_epsilon)
         return optimizer, keywords | _clip_keywords(trainer) | {"seed": args.seed} | options
 
     trainer.get_optimizer_cls_and_kwargs = get_optimizer_cls_and_kwargs

@@ -1,0 +1,118 @@
+"""muon_groups, and Muon in the hands of other libraries."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from accelerate.state import AcceleratorState
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+from examples.gpt import GPT
+from gpuopt.integrations.transformers import use_gpuopt
+from gpuopt.optim import Muon, muon_groups
+from tests.frontends.test_groups import move_through_dcp
+from tests.support.runs import assert_params_close, params_of, raw, run
+from tests.support.trainers import logged, trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def for_muon(model, **keywords):
+    """Each name that takes Muon, and how its matrices are read."""
+    groups, names = muon_groups(model, **keywords), {p: n for n, p in model.named_parameters()}
+    assert {*params_of(Muon(groups))} == {p for p in names if p.requires_grad}
+    return {
+        names[p]: g.get("matrices") for g in groups if "algorithm" not in g for p in g["params"]
+    }
+
+
+def test_the_demos_gpt():
+    layers = ("qkv", "out", "mlp.1", "mlp.3")
+    assert [*for_muon(GPT())] == [f"blocks.{k}.{name}.weight" for k in range(3) for name in layers]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("task", ["CausalLM", "SequenceClassification"])
+def test_hugging_faces_models(task, tied):
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 9}
+    config = transformers.MixtralConfig(
+        **sizes, num_hidden_layers=1, num_key_value_heads=2, tie_word_embeddings=tied
+    )
+    found = for_muon(getattr(transformers, f"MixtralFor{task}")(config))
+    assert all(name.startswith("model.layers.0.") and "norm" not in name for name in found)
+    assert {kind for name, kind in found.items() if "experts" in name} == {"stacked"}
+    assert sum("self_attn" in name for name in found) == 4
+
+
+def test_convolutions_tables_ties_and_frozen_layers():
+    model = nn.Module()
+    model.cls_token, model.pos_embed = (nn.Parameter(torch.ones(1, n, 4)) for n in (1, 5))
+    model.conv, model.norm = nn.Conv2d(2, 4, 3), nn.LayerNorm((4, 4))
+    model.a, model.b, model.c, model.frozen, model.fc = (nn.Linear(4, 4) for _ in range(5))
+    model.b.weight = model.a.weight
+    model.frozen.requires_grad_(False)
+    assert for_muon(model) == {"c.weight": None, "conv.weight": "flattened"}
+    model.mixer = nn.Parameter(torch.ones(2, 3, 4))
+    with pytest.raises(ValueError, match=r"mixer.*matrices='flattened'"):
+        muon_groups(model)
+    assert for_muon(model, matrices="stacked")["mixer"] == "stacked"
+
+
+def test_it_asks_for_a_head_that_it_cannot_find():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    with pytest.raises(ValueError, match="head="):
+        muon_groups(model)
+    for head in (model[1], "1", model[1].weight, ["1.weight"]):
+        assert [*for_muon(model, head=head)] == ["0.weight"]
+    assert len(for_muon(model, head=())) == 2
+    for head in ("2", nn.Linear(4, 4)):
+        with pytest.raises(ValueError, match="the model"):
+            muon_groups(model, head=head)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("source", ["torch", "mixed", "8bit"])
+def test_a_distributed_checkpoint_resumes(source, flat, tmp_path):
+    def make(model, **arguments):
+        options = {"state_dtype": "8bit"} if source == "8bit" else {}
+        return Muon(muon_groups(model, head=()), **arguments, **options)
+
+    model = nn.Linear(32, 4, bias=source != "torch")
+    first = torch.optim.Muon(model.parameters(), 0.1) if source == "torch" else make(model, lr=0.1)
+    run(first, 3).zero_grad()
+    second = make(twin := copy.deepcopy(model))
+    layout = StateDictOptions(flatten_optimizer_state_dict=flat)
+    move_through_dcp(first, second, model, twin, layout, tmp_path)
+    assert_params_close(run(second, 1, 3), run(first, 1, 3), 2e-3 if source == "torch" else 1e-12)
+
+
+def test_a_scheduler_moves_every_groups_rate_and_the_momentum():
+    optimizer = Muon(muon_groups(nn.Linear(4, 4), head=()))
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, [0.1, 0.01], total_steps=10)
+    for step in range(2):
+        run(optimizer, 1, step)
+        scheduler.step()
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([0.1, 0.01])
+    assert run(optimizer, 1).param_groups[0]["momentum"] == pytest.approx(0.85)
+
+
+def test_trainer_trains_and_resumes_to_the_bit(tmp_path, request):
+    request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
+
+    def trained(folder, **resume):
+        made = trainer(folder, torch.bfloat16, max_grad_norm=0.2)
+        use_gpuopt(made, optimizer=Muon, state_dtype="8bit").train(**resume)
+        return made
+
+    whole = trained(tmp_path)
+    keys = ("algorithm", "weight_decay", "betas", "eps")
+    assert [tuple(map(group.get, keys)) for group in whole.optimizer.param_groups] == [
+        (None, 0.3, None, 1e-7),
+        ("adamw", 0.3, (0.7, 0.8), 1e-4),
+        ("adamw", 0.0, (0.7, 0.8), 1e-4),
+    ]
+    assert min(logged(whole, "grad_norm")) > 0.2
+    resumed = trained(tmp_path / "again", resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert [*map(raw, resumed.model.parameters())] == [*map(raw, whole.model.parameters())]
