@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from tests.scripts import distributed, frameworks, shardings, shared_norm
+from tests.scripts import distributed, frameworks, sharded_muon, shardings, shared_norm
 from tests.support import ranks
 
 CASES = [
@@ -12,10 +12,10 @@ CASES = [
         script.__name__,
         world,
         check.__name__,
-        id=f"{world}-{check.__name__}",
+        id=f"{script.__name__.rpartition('.')[2]}-{world}-{check.__name__}",
         marks=pytest.mark.xdist_group(script.__name__),
     )
-    for script in (distributed, frameworks, shardings, shared_norm)
+    for script in (distributed, frameworks, sharded_muon, shardings, shared_norm)
     for world, checks in script.CHECKS.items()
     for check in checks
 ]
@@ -31,5 +31,7 @@ def outcomes(tmp_path_factory):
 def test_on_ranks(outcomes, script, world, check):
     if check == "load_checkpoints":
         assert outcomes(script, 2)["save_checkpoints"] is None
+    if check == "checkpoints_reshard":
+        assert outcomes(script, 2)[check] is None
     failure = outcomes(script, world).get(check, "not reached")
     assert failure is None, failure
