@@ -16,6 +16,7 @@ _COMMANDS = {
     "startup": "import time, and the first GPU step on a cold cache",
     "jax": "gpuopt.jax beside optax",
     "convergence": "validation loss in each format",
+    "muon": "validation loss of Muon beside AdamW, and in each format",
 }
 
 
@@ -114,6 +115,11 @@ def main() -> None:
         _chart(arguments)
     elif arguments.command == "convergence":
         _convergence(arguments)
+    elif arguments.command == "muon":
+        from perf import muon_convergence
+
+        muon_convergence.measure(arguments.device, arguments.out)
+        print(f"Targets {'met' if muon_convergence.report(arguments.out) else 'missed'}")
     elif arguments.command == "sweep":
         from perf import sweep
 

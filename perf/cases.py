@@ -245,6 +245,12 @@ def all_cases(device: str, quick: bool) -> list[Case]:
         ),
         *_cliff_cases(gpt2, count),
     ]
+    for name, matrices, ratio in (
+        ("GPT-2's matrices", shapes.gpt2_matrices(), 1.25),
+        ("200 matrices of 32 x 64", [(32, 64)] * 200, 10),
+    ):
+        peer = Peer("torch Muon", _from("torch.optim", "Muon"), Target(ratio, ratio))
+        cases.append(Case(f"Muon, {name}", work(matrices), "Muon", [peer], headline=True))
     for rule in ("SGD", "Adagrad", "SparseAdam"):
         peer = Peer("torch", _from("torch.optim", rule), Target(2, 2))
         cases.append(

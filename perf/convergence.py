@@ -51,6 +51,7 @@ class Task(NamedTuple):
     validation_batch: int
     seeds: int
     formats: tuple[str, ...]
+    weight_decay: float = 0.01
 
 
 TASKS = {
@@ -59,7 +60,7 @@ TASKS = {
 }
 
 
-def train(task: Task, format: str, seed: int, device: str) -> dict[int, float]:
+def train(task: Task, format: str, seed: int, device: str, muon: bool = False) -> dict[int, float]:
     """The validation loss, by step."""
     torch.manual_seed(seed)
     model, tokens = task.load()
@@ -70,8 +71,17 @@ def train(task: Task, format: str, seed: int, device: str) -> dict[int, float]:
     optimizer: torch.optim.Optimizer
     if format == TORCH_BF16:
         optimizer = torch.optim.AdamW(stored, lr=task.lr, foreach=False)
+    elif muon:
+        twins = dict(zip(working, stored, strict=True))
+        groups = gpuopt.optim.muon_groups(model)
+        groups = [group | {"params": [twins[p] for p in group["params"]]} for group in groups]
+        optimizer = gpuopt.optim.Muon(
+            groups, task.lr, task.weight_decay, adjust_lr_fn="match_rms_adamw", seed=seed, **options
+        )
     else:
-        optimizer = gpuopt.optim.AdamW(stored, lr=task.lr, seed=seed, **options)
+        optimizer = gpuopt.optim.AdamW(
+            stored, task.lr, weight_decay=task.weight_decay, seed=seed, **options
+        )
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(
         optimizer, task.steps, 0 if task.decays else task.lr
     )

@@ -14,6 +14,11 @@ def gpt2() -> Shapes:
     return shapes
 
 
+def gpt2_matrices() -> Shapes:
+    """Its 48 hidden matrices, with 85M parameters."""
+    return [shape for shape in gpt2()[2:] if len(shape) == 2]
+
+
 def resnet50() -> Shapes:
     """25.6M parameters in 161 tensors."""
 
