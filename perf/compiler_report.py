@@ -3,7 +3,7 @@
 from gpuopt.rules import FORMULAS
 from gpuopt.spec.formats import numpy_dtype
 from gpuopt.spec.table import Variant
-from perf import markdown
+from perf import markdown, offline
 
 ADAMW_FORMATS = {
     name: Variant(FORMULAS["Adam"], weight, weight, state, master, sparse=False)
@@ -37,7 +37,8 @@ _HALF_RATE = (
     "SGXT",
     "BMSK",
 )
-_ELEMENTS_PER_ITERATION = 8
+# The most instructions that an element may take.
+TARGETS = {"bf16": 40, "bf16, 8-bit state": 55}
 
 
 def bytes_moved(variant: Variant) -> float:
@@ -47,25 +48,27 @@ def bytes_moved(variant: Variant) -> float:
     return 3 * weight + 2 * master + 4 * slot
 
 
-def report() -> str:
-    from perf import offline
+def elements_in(loop: list[offline.Instruction], variant: Variant) -> float:
+    """How many elements one thread updates in one turn of the loop. Scales do not count."""
+    moved = sum(i.access_bits for i in loop if i.access_bits > 8) / 8
+    return moved / int(bytes_moved(variant))
 
+
+def report() -> str:
     rows = []
     for name, variant in ADAMW_FORMATS.items():
         for backend in ("triton", "cupy"):
             code = offline.compile_for(backend, variant)
-            loop, moved = code.main_loop(), bytes_moved(variant) * _ELEMENTS_PER_ITERATION
+            loop = code.main_loop()
+            elements = elements_in(loop, variant)
             widths = ", ".join(map(str, sorted({i.access_bits for i in loop} - {0}, reverse=True)))
-            budget = moved * H100_INSTRUCTIONS_PER_BYTE
+            budget = elements * bytes_moved(variant) * H100_INSTRUCTIONS_PER_BYTE
             half_rate = sum(i.opcode.startswith(_HALF_RATE) for i in loop)
-            load = (
-                f"{len(loop) / moved:.1f}",
-                f"{len(loop) / budget:.0%}",
-                f"{2 * half_rate / budget:.0%}",
-            )
-            rows.append((name, backend, widths, code.registers, code.spilled_bytes, *load))
+            count = f"{len(loop) / elements:.1f}", TARGETS.get(name, "")
+            load = f"{len(loop) / budget:.0%}", f"{2 * half_rate / budget:.0%}"
+            rows.append((name, backend, widths, code.registers, code.spilled_bytes, *count, *load))
     return markdown.table(
-        "AdamW; Backend; Access bits; Registers; Spills; Instructions per byte; "
+        "AdamW; Backend; Access bits; Registers; Spills; Instructions per element; Target; "
         "Issue slots used; Half-rate pipe used",
         rows,
     )

@@ -1,5 +1,6 @@
 """Compiles the GPU kernels without a GPU, and reads their machine code."""
 
+import itertools
 import re
 import subprocess
 import tempfile
@@ -91,22 +92,31 @@ class Code(NamedTuple):
                 yield [i for i in self.instructions if last.jump <= i.address <= last.address]
 
     def main_loop(self) -> list[Instruction]:
-        """The loop for aligned tensors, along its shortest path: rare cases are branched around."""
+        """The loop for aligned tensors and usual options. Rare cases are branched around."""
 
         def average_width(loop: list[Instruction]) -> float:
             widths = [i.access_bits for i in loop if i.access_bits]
             return sum(widths) / len(widths) if any(i.opcode.startswith("STG") for i in loop) else 0
 
-        loop = max(self.loops(), key=average_width)
-        path, resume = [], 0
-        for k, instruction in enumerate(loop):
-            if instruction.address >= resume:
-                path.append(instruction)
-                jump = instruction.jump or 0
-                passed = [i for i in loop[k + 1 :] if i.address < jump]
-                if jump <= loop[-1].address and not any(i.access_bits for i in passed):
-                    resume = jump
-        return path
+        widest = max(map(average_width, self.loops()))
+        loops = (loop for loop in self.loops() if average_width(loop) == widest)
+        paths = map(_shortest_path, loops)
+        return min(paths, key=lambda path: len(path) / sum(i.access_bits for i in path))
+
+
+def _shortest_path(loop: list[Instruction]) -> list[Instruction]:
+    """Through the loop, among the paths that make the most accesses."""
+
+    def cost(path: list[Instruction]) -> tuple[int, int]:
+        return -sum(i.access_bits for i in path), len(path)
+
+    onwards: dict[int, list[Instruction]] = {loop[-1].address: loop[-1:]}
+    for here, following in reversed(list(itertools.pairwise(loop))):
+        falls_through = here.jump is None or here.conditional or "P" in here.operands
+        targets = [here.jump, *[following.address] * falls_through]
+        if paths := [onwards[target] for target in targets if target in onwards]:
+            onwards[here.address] = [here, *min(paths, key=cost)]
+    return onwards.get(loop[0].address, loop)
 
 
 def disassemble(cubin: bytes, shared_bytes: int | None = None) -> Code:
