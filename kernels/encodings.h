@@ -16,9 +16,10 @@ GPUOPT_INLINE auto decode_bf16(U stored) {
 }
 
 // The encoders for bf16 leave their result in the high half, where packing wants it.
+// Noise in the low half carries into it as often as x should round up.
 template <class F, class U>
 GPUOPT_INLINE U round_bf16(F x, U noise) {
-  return lanes::bits(x) + ((lanes::abs(x) <= 0x1.FEp127f ? noise : U{}) >> 16);
+  return lanes::add_high_half_below(x, 0x1.FEp127f, noise);
 }
 
 template <class F>
@@ -74,14 +75,26 @@ GPUOPT_INLINE auto scale_of_halves(U scale) {
 // Which byte of a word `encode_8bit` leaves a code in. At the top, a sign needs no shift.
 GPUOPT_CONSTEXPR int code_byte(bool is_signed) { return is_signed ? 3 : 0; }
 
+template <class U>
+GPUOPT_INLINE U scale_of_peak(bool is_signed, U peak_bits) {
+  const u32 top_exponent = is_signed ? 14 : 30;
+  constexpr u32 kSmallestScale = 16;  // Keeps decoded values clear of fp32's denormals.
+  const U exponent = (peak_bits + 0xFFFFFu) >> 23;  // Once rounded up to a code's three bits.
+  return lanes::max(exponent, U{} + (top_exponent + kSmallestScale)) - top_exponent;
+}
+
+// 2^(127 - scale), which takes a block's values to units where the smallest normal code is 2.
+template <class U>
+GPUOPT_INLINE auto inverse_of_scale(U scale) {
+  return lanes::from_bits((254u - scale) << 23);
+}
+
 // Encodes the caller's part of one block, and returns the scale. `block_max` takes a maximum
 // across all holders of the block.
 template <int N, class F, class U, class BlockMax>
 GPUOPT_INLINE U encode_8bit(bool is_signed, const F (&x)[N], const U (&noise)[N], U (&codes)[N],
                             BlockMax block_max) {
   constexpr u32 kLargest = 0x7EF00000u;  // 1.875 * 2^126, the end of the format's range.
-  const u32 top_exponent = is_signed ? 14 : 30;
-  constexpr u32 kSmallestScale = 16;  // Keeps decoded values clear of fp32's denormals.
   U magnitude[N], peak{};
   GPUOPT_UNROLL
   for (int j = 0; j < N; ++j) {
@@ -95,9 +108,8 @@ GPUOPT_INLINE U encode_8bit(bool is_signed, const F (&x)[N], const U (&noise)[N]
     for (int j = 0; j < N; ++j)
       peak = magnitude[j] <= kLargest ? lanes::max(peak, magnitude[j]) : peak;
   }
-  const U exponent = (block_max(peak) + 0xFFFFFu) >> 23;  // Of the peak, once rounded up.
-  const U scale = lanes::max(exponent, U{} + (top_exponent + kSmallestScale)) - top_exponent;
-  const F inverse = lanes::from_bits((254u - scale) << 23);
+  const U scale = scale_of_peak(is_signed, block_max(peak));
+  const F inverse = inverse_of_scale(scale);
   GPUOPT_UNROLL
   for (int j = 0; j < N; ++j) {
     const U rounded =

@@ -36,13 +36,23 @@ struct Named {
         own(by_position<decltype(own)>(c.own)) {}
 };
 
+// The branches that a tensor's elements take. All false is the usual case, and a loop that is
+// compiled for it has none of them.
+struct Mode {
+  bool l2 = false, alternative = false, any_root = false;
+
+  static GPUOPT_INLINE Mode of(u32 flags) {
+    return {(flags & Prepared::kL2) != 0, (flags & Prepared::kAlternative) != 0, true};
+  }
+};
+
 // Advances the state and returns the new weight.
 template <class Formula, class T>
-GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, u32 flags) {
+GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode) {
   g = g * c.grad_factor;
   // A branch, since zero times an infinite weight (a mask, say) would be NaN.
-  if (flags & Prepared::kL2) g = lanes::fma(c.l2, w, g);
-  const T direction = Formula::update(g, state, c.own, flags & Prepared::kAlternative);
+  if (mode.l2) g = lanes::fma(c.l2, w, g);
+  const T direction = Formula::update(g, state, c.own, mode);
   if constexpr (Formula::kOverwrites) return direction;
   return lanes::fma(-c.rate, direction, w * c.shrink);
 }
@@ -96,8 +106,9 @@ struct Step {
   const bool sparse, in_float64;
   double rate;                   // Starts as lr.
   double product = 1;            // The tensor's running product, for a formula that has one.
-  bool alternative = false;      // Becomes the last argument of `update`.
+  bool alternative = false;      // Reaches `update` in its Mode.
   bool needs_denormals = false;  // Whether taking them for zero could show.
+  bool unusual_root = false;     // Whether epsilon is inside the root, or too small to hide them.
 
   GPUOPT_INLINE double bias_correction(double beta) const {
     return 1 - integer_power(beta, i64(count));
@@ -120,13 +131,16 @@ template <class T>
 struct Root {
   T eps_inside, eps_outside;
 
-  GPUOPT_INLINE T divide(T x, T square) const {
-    return lanes::div(x, lanes::sqrt(square + eps_inside) + eps_outside);
+  GPUOPT_INLINE T divide(T x, T square, Mode mode) const {
+    const T root = mode.any_root ? lanes::sqrt(square + eps_inside) : lanes::flushing_sqrt(square);
+    return lanes::div(x, root + eps_outside);
   }
 };
 
 GPUOPT_INLINE Root<double> guarded_root(Step& step, double eps, bool inside) {
   step.needs_denormals = !(eps > (inside ? 1e-28 : 1e-14));
+  // The root of a denormal is below 2^-63, which changes no bit of a sum with 2^-38.
+  step.unusual_root = inside || !(eps >= 0x1p-38);
   if (inside) return {eps, 0};
   // A GPU's reciprocal takes a denormal divisor for zero.
   return {0, !step.in_float64 && eps > 0 && eps < 0x1p-126 ? 0x1p-126 : eps};

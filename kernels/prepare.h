@@ -96,6 +96,7 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   out.key = step_key(row.seed, u32(i64(count)));
   out.flags =
       (c.l2 != 0 ? Prepared::kL2 : 0u) | (step.alternative ? Prepared::kAlternative : 0u) |
+      (step.unusual_root ? Prepared::kUnusualRoot : 0u) |
       (step.needs_denormals || !(fabs(factor) >= 0x1p-126) ? Prepared::kNeedsDenormals : 0u);
 }
 

@@ -24,7 +24,7 @@ struct Sgd : Slots<Dtype::kFloat32> {
   static GPUOPT_INLINE Own<double> prepare(Step&, Numbers) { return {}; }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>&, const Own<T>&, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>&, const Own<T>&, Mode) {
     return g;
   }
 };
@@ -48,10 +48,11 @@ struct Momentum : Slots<Dtype::kUint8, kSigned> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool nesterov) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
     T& v = state[0];
     const T push = c.push * g;
     v = lanes::fma(c.momentum, v, push);
+    const bool nesterov = mode.alternative;
     return nesterov ? lanes::fma(c.momentum, v, push) : v;
   }
 };
@@ -71,10 +72,10 @@ struct Adagrad : Slots<Dtype::kUint8, kNonNegative> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& root, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& root, Mode mode) {
     T& sum = state[0];
     sum = lanes::fma(g, g, sum);
-    return root.divide(g, sum);
+    return root.divide(g, sum, mode);
   }
 };
 
@@ -94,7 +95,7 @@ struct Adadelta : Slots<Dtype::kUint8, kNonNegative, kNonNegative> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode) {
     T &s = state[0], &u = state[1];
     s = c.rho.add_square(s, g);
     const T d = lanes::div(lanes::sqrt(u + c.eps), lanes::sqrt(s + c.eps)) * g;
@@ -121,7 +122,7 @@ struct RmspropArithmetic {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
     T square = state[0] = c.alpha.add_square(state[0], g);
     if (kCentered) {
       T& mean = state[1];
@@ -129,7 +130,7 @@ struct RmspropArithmetic {
       const T variance = lanes::fma(-mean, mean, square);
       square = variance < T{} ? T{} : variance;  // Rounding can leave it below zero.
     }
-    const T d = c.root.divide(g, square);
+    const T d = c.root.divide(g, square, mode);
     if (!kMomentum) return d;
     T& v = state[1 + kCentered];
     return v = lanes::fma(c.momentum, v, d);
@@ -181,12 +182,13 @@ struct Adam : Slots<Dtype::kUint8, kSigned, kNonNegative>, AdamCoefficients {
   static constexpr Traversal kSparse = Traversal::kTouchedRows;
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool in_place_maximum) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
     T &m = state[0], &v = state[1];
     m = c.b1.add(m, g);
     const T fresh = c.b2.add_square(v, g);
+    const bool in_place_maximum = mode.alternative;
     v = in_place_maximum ? maximum(v, fresh) : fresh;
-    return c.root.divide(m, v);
+    return c.root.divide(m, v, mode);
   }
 };
 
@@ -194,12 +196,12 @@ struct Amsgrad : Slots<Dtype::kBfloat16, kSigned, kNonNegative, kNonNegative>, A
   static constexpr const char* kName = "Amsgrad";
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
     T &m = state[0], &v = state[1], &peak = state[2];
     m = c.b1.add(m, g);
     v = c.b2.add_square(v, g);
     peak = maximum(peak, v);
-    return c.root.divide(m, peak);
+    return c.root.divide(m, peak, mode);
   }
 };
 
@@ -219,7 +221,7 @@ struct Lion : Slots<Dtype::kUint8, kSigned> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode) {
     T& m = state[0];
     const T blend = c.b1.add(m, g), one = T{} + 1;
     m = c.b2.add(m, g);
@@ -244,7 +246,7 @@ struct Adamax : Slots<Dtype::kBfloat16, kSigned, kNonNegative> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode) {
     T &m = state[0], &u = state[1];
     m = c.b1.add(m, g);
     u = maximum(c.b2 * u, lanes::abs(g) + c.eps);
@@ -273,11 +275,12 @@ struct Radam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool too_early) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
     T &m = state[0], &v = state[1];
     m = c.b1.add(m, g);
     v = c.b2.add_square(v, g);
-    return too_early ? m : c.root.divide(m, v);
+    const bool too_early = mode.alternative;
+    return too_early ? m : c.root.divide(m, v, mode);
   }
 };
 
@@ -314,11 +317,11 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 
   template <class T>
-  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, bool) {
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
     T &m = state[0], &v = state[1];
     m = c.b1.add(m, g);
     v = c.b2.add_square(v, g);
-    return c.root.divide(lanes::fma(c.of_moment, m, c.of_gradient * g), v);
+    return c.root.divide(lanes::fma(c.of_moment, m, c.of_gradient * g), v, mode);
   }
 };
 

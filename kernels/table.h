@@ -145,7 +145,9 @@ struct Coefficients {
 
 // What prepare hands to update for one tensor.
 struct alignas(16) Prepared {
-  enum : u32 { kSkip = 1, kL2 = 2, kAlternative = 4, kNeedsDenormals = 8 };
+  enum : u32 { kSkip = 1, kL2 = 2, kAlternative = 4, kNeedsDenormals = 8, kUnusualRoot = 16 };
+  // Without these flags a tensor can take a loop that has no code for them.
+  static constexpr u32 kUnusual = kL2 | kAlternative | kUnusualRoot;
 
   union {
     Coefficients<float> float32;

@@ -101,6 +101,7 @@ class PreparedFlag(enum.IntEnum):
     L2 = 2
     ALTERNATIVE = 4
     NEEDS_DENORMALS = 8
+    UNUSUAL_ROOT = 16
 
 
 ROW_BYTES, PREPARED_BYTES = ctypes.sizeof(Row), ctypes.sizeof(Prepared)

@@ -44,7 +44,7 @@ inline nanobind::dict describe_layouts() {
   FLAG(Row::kCounted);
   FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);
   FLAG(Prepared::kSkip), FLAG(Prepared::kL2), FLAG(Prepared::kAlternative);
-  FLAG(Prepared::kNeedsDenormals);
+  FLAG(Prepared::kNeedsDenormals), FLAG(Prepared::kUnusualRoot);
 #undef SIZE
 #undef OFFSET
 #undef FLAG

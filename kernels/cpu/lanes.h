@@ -108,6 +108,16 @@ GPUOPT_INLINE Doubles widen(HalfFloats x) { return __builtin_convertvector(x, Do
 GPUOPT_INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
 #endif
 
+template <class V>
+GPUOPT_INLINE V flushing_sqrt(V x) {
+  return sqrt(x);
+}
+
+// The bits of x, plus the high half of `word` if |x| <= limit.
+GPUOPT_INLINE Words add_high_half_below(Floats x, float limit, Words word) {
+  return abs(x) <= limit ? bits(x) + (word >> 16) : bits(x);
+}
+
 // Lanes of `a` and then `b`, by constant index.
 GPUOPT_INLINE Floats pick(Floats a, Floats b, Words from) {
 #ifdef __clang__

@@ -27,7 +27,7 @@ GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
 template <class F>
 GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepared& prepared) {
   const Named<F, Floats> c(broadcast<Floats>(prepared.float32));
-  const u32 flags = prepared.flags;
+  const Mode mode = Mode::of(prepared.flags);
   const bool in_codes = F::accepts(Dtype::kUint8) && v.state == Dtype::kUint8;
   const Dtype plain_state = v.state == Dtype::kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
   const int weight_bytes = v.weight == Dtype::kFloat32 ? 4 : 2,
@@ -52,7 +52,7 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       }
       Pair<Floats> w =
           v.master ? load_master(weight, master, v.weight) : load_pair(weight, v.weight);
-      w = {apply<F>(w.even, g.even, even, c, flags), apply<F>(w.odd, g.odd, odd, c, flags)};
+      w = {apply<F>(w.even, g.even, even, c, mode), apply<F>(w.odd, g.odd, odd, c, mode)};
       const Pair<Words> draws{draw(counter, lanes::bits(g.even)),
                               draw(counter + kIndexStride, lanes::bits(g.odd))};
       GPUOPT_UNROLL
@@ -101,7 +101,7 @@ void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
   constexpr bool kWide = sizeof(V{}[0]) == 8;
   const Named<F, V> c(broadcast<V>(prepared.coefficients(V{}[0])));
   const Span span = from;
-  const u32 flags = prepared.flags;
+  const Mode mode = Mode::of(prepared.flags);
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);
   for (i64 turn = 0; turn < span.blocks; ++turn) {
     const i64 first = (F::kSlots < 3 ? from_both_halves(turn, span.blocks) : turn) * kBlockBytes;
@@ -110,7 +110,7 @@ void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
       V s[kMaxSlots] = {};
       for (int k = 0; k < F::kSlots; ++k) s[k] = lanes::load<V>(span.slots[k] + at);
       const V w = lanes::load<V>(span.weight + at), g = lanes::load<V>(span.grad + at);
-      lanes::store(span.weight + at, apply<F>(w, g, s, c, flags));
+      lanes::store(span.weight + at, apply<F>(w, g, s, c, mode));
       for (int k = 0; k < F::kSlots; ++k) lanes::store(span.slots[k] + at, s[k]);
     }
   }

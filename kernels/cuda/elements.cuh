@@ -1,20 +1,12 @@
 // One thread's N consecutive elements: load, decode, apply the rule, encode, store.
 #pragma once
 
-#include "pack.cuh"
+#include "codes.cuh"
 
 #include "../noise.h"
 #include "../rules.h"
 
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-#define GPUOPT_HAS_REDUX 1
-#else
-#define GPUOPT_HAS_REDUX 0
-#endif
-
 namespace gpuopt::cuda {
-
-constexpr u32 kWholeWarp = 0xFFFFFFFFu;
 
 template <Dtype kDtype>
 struct Arithmetic {
@@ -41,6 +33,8 @@ struct Static {
                                     : kState == Dtype::kUint8  ? kRegistersFor8Bit
                                     : kSlots == 3 || kHasMaster || kWeight != kGrad ? 80
                                                                                     : 64;
+  // Only formats that round have so many instructions that a loop for the usual Mode pays.
+  static constexpr bool kRounds = (bytes_of(kWeight) == 2 && !kHasMaster) || bytes_of(kState) < 4;
   using Real = typename Arithmetic<kWeight>::Type;
 };
 
@@ -66,21 +60,6 @@ struct Cursor {
   }
 };
 
-// The maximum over the neighbouring threads that hold one 8-bit block.
-template <int kHolders>
-struct MaxOfHolders {
-  GPUOPT_INLINE u32 operator()(u32 x) const {
-    constexpr bool kOneInstruction = kHolders == 32 && GPUOPT_HAS_REDUX;
-#if GPUOPT_HAS_REDUX
-    if (kOneInstruction) x = __reduce_max_sync(kWholeWarp, x);
-#endif
-    GPUOPT_UNROLL
-    for (int lane = kOneInstruction ? kHolders : 1; lane < kHolders; lane *= 2)
-      x = lanes::max(x, __shfl_xor_sync(kWholeWarp, x, lane));
-    return x;
-  }
-};
-
 template <class V, int N>
 class Elements {
   using Real = typename V::Real;
@@ -98,7 +77,7 @@ class Elements {
   }
 
   // The whole warp must call this. A thread that is not `live` has loaded nothing and holds zeros.
-  GPUOPT_INLINE void update(const Cursor<V>& at, int i, const Real (&g)[N], bool live) {
+  GPUOPT_INLINE void update(const Cursor<V>& at, int i, const Real (&g)[N], Mode mode, bool live) {
     Real state[kMaxSlots][N];
     u32 draws[N] = {};
     PackOf<V::kWeight, N> weight;
@@ -108,7 +87,7 @@ class Elements {
       Real s[kMaxSlots] = {};
       GPUOPT_UNROLL
       for (int k = 0; k < V::kSlots; ++k) s[k] = slot(k, j);
-      const Real w = apply<typename V::Formula>(full_weight(j), g[j], s, at.coefficients, at.flags);
+      const Real w = apply<typename V::Formula>(full_weight(j), g[j], s, at.coefficients, mode);
       GPUOPT_UNROLL
       for (int k = 0; k < V::kSlots; ++k) state[k][j] = s[k];
       if constexpr (V::kWeight != Dtype::kFloat64)
@@ -157,11 +136,7 @@ class Elements {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + k);
     if constexpr (kScaled) {
-      const bool is_signed = V::Formula::is_signed(k);
-      u32 codes[N];
-      const u32 scale = encode_8bit(is_signed, x, random, codes, MaxOfHolders<kScaleBlock / N>{});
-      GPUOPT_UNROLL
-      for (int j = 0; j < N; ++j) pack.set(j, codes[j], code_byte(is_signed));
+      const u32 scale = encode_codes(V::Formula::is_signed(k), x, random, pack);
       // The maximum needed every holder's decoded values, so all have read the old scale.
       if (live && u32(i) % kScaleBlock == 0) at.scales[k][u32(i) / kScaleBlock] = u8(scale);
     } else {

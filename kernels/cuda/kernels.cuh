@@ -20,8 +20,8 @@ constexpr int kThreads = GPUOPT_THREADS;
 
 // All loads come before the first store, which the compiler cannot arrange past possible aliases.
 template <class V, int N, int kPacks, bool kMasked>
-GPUOPT_INLINE void update_tile(const Cursor<V>& at, const char* grad, bool grad_aligned, int first,
-                               int count) {
+GPUOPT_INLINE void update_tile(const Cursor<V>& at, const char* grad, bool grad_aligned, Mode mode,
+                               int first, int count) {
   Elements<V, N> elements[kPacks];
   PackOf<V::kGrad, N> grads[kPacks];
   GPUOPT_UNROLL
@@ -41,7 +41,7 @@ GPUOPT_INLINE void update_tile(const Cursor<V>& at, const char* grad, bool grad_
     typename V::Real g[N];
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) g[j] = decode<V::kGrad, N>(grads[p], j);
-    elements[p].update(at, i, g, !kMasked || i < count);
+    elements[p].update(at, i, g, mode, !kMasked || i < count);
   }
 }
 
@@ -56,25 +56,30 @@ update_dense(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 chunk_size) 
   const int count = int(row.size - first < chunk_size ? row.size - first : chunk_size);
   const char* grad = global<const char>(row.grad) + first * bytes_of(V::kGrad);
   const u32 alignment = row.flags;
+  const Mode mode = Mode::of(at.flags);
 
   constexpr int kPacks = V::kVector == 8 ? 1 : 2;
   constexpr int kTile = kThreads * V::kVector * kPacks;
   int done = 0;
   if (alignment & Row::kWrittenAligned) {
-    if (alignment & Row::kGradAligned) {
+    if (V::kRounds && (alignment & Row::kGradAligned) && !(at.flags & Prepared::kUnusual)) {
       GPUOPT_NO_UNROLL
       for (; done + kTile <= count; done += kTile)
-        update_tile<V, V::kVector, kPacks, false>(at, grad, true, done, count);
+        update_tile<V, V::kVector, kPacks, false>(at, grad, true, Mode{}, done, count);
+    } else if (alignment & Row::kGradAligned) {
+      GPUOPT_NO_UNROLL
+      for (; done + kTile <= count; done += kTile)
+        update_tile<V, V::kVector, kPacks, false>(at, grad, true, mode, done, count);
     } else {
       GPUOPT_NO_UNROLL
       for (; done + kTile <= count; done += kTile)
-        update_tile<V, V::kVector, kPacks, false>(at, grad, false, done, count);
+        update_tile<V, V::kVector, kPacks, false>(at, grad, false, mode, done, count);
     }
   }
   // Tails and misaligned weights: neighbouring threads take neighbouring elements.
   GPUOPT_NO_UNROLL
   for (; done < count; done += 4 * kThreads)
-    update_tile<V, 1, 4, true>(at, grad, true, done, count);
+    update_tile<V, 1, 4, true>(at, grad, true, mode, done, count);
 }
 
 // Adds up one column of a run's gradient rows, in key order.
@@ -109,7 +114,7 @@ update_sparse(i64 rows, i64 starts, i64 prepared, i64 row_count, i64) {
       element.load(at, threadIdx.x);
       g[0] = sum_of_run<V::kGrad>(row, run, column + threadIdx.x);
     }
-    element.update(at, threadIdx.x, g, live);
+    element.update(at, threadIdx.x, g, Mode::of(at.flags), live);
   }
 }
 

@@ -167,7 +167,10 @@ GPUOPT_INLINE void encode(PackOf<kDtype, N>& pack, int j, T x, [[maybe_unused]] 
   } else if constexpr (kDtype == Dtype::kFloat32) {
     pack.set(j, lanes::bits(x));
   } else if constexpr (kDtype == Dtype::kBfloat16) {
-    pack.set(j, round_bf16(x, noise), 2);
+    // An even element waits whole for its neighbour, and one shuffle takes both high halves.
+    const u32 rounded = round_bf16(x, noise);
+    u32& word = pack.words[j / 2];
+    word = N == 1 ? rounded >> 16 : j % 2 ? __byte_perm(word, rounded, 0x7632) : rounded;
   } else {
     pack.set(j, round_fp16(x, noise));
   }

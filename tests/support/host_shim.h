@@ -100,6 +100,11 @@ T __shfl_xor_sync(unsigned, T x, int lane_mask) {
   return T(shim::exchanged[threadIdx.x ^ lane_mask]);
 }
 
+inline bool __any_sync(unsigned mask, bool condition) {
+  for (int lane = 1; lane < 32; lane *= 2) condition |= __shfl_xor_sync(mask, condition, lane);
+  return condition;
+}
+
 inline unsigned __byte_perm(unsigned a, unsigned b, unsigned selector) {
   const unsigned long long bytes = (unsigned long long)b << 32 | a;
   unsigned result = 0;
