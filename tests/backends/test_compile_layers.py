@@ -74,6 +74,20 @@ def test_sizes_addresses_and_options_make_no_new_triton_variant():
     assert python("-c", textwrap.dedent(script)).stdout.split() == ["16", "4"]
 
 
+@pytest.mark.parametrize("backend", ["triton", "cupy"])
+def test_the_narrow_formats_stay_near_their_instruction_targets(backend):
+    script = f"""
+        from perf import compiler_report as report, offline
+        for name, target in report.TARGETS.items():
+            variant = report.ADAMW_FORMATS[name]
+            loop = offline.compile_for("{backend}", variant).main_loop()
+            print(len(loop) / report.elements_in(loop, variant) / target)
+    """
+    shares = [*map(float, python("-c", textwrap.dedent(script)).stdout.split())]
+    # Losing the loop for usual options costs a fifth. Compilers' versions differ by 3%.
+    assert len(shares) == 2 and max(shares) < 1.05
+
+
 MAIN_LOOP_WIDTHS = """
 from gpuopt.spec.table import Variant
 from gpuopt.rules import FORMULAS

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from gpuopt.spec import encodings
-from tests.support.runs import raw
+from tests.support.cases import each_format
+from tests.support.runs import raw, snapshot
 from tests.support.targets import NUMPY
 
 DOWN, UP = np.array(0, np.uint32), np.array(2**32 - 1, np.uint32)
@@ -104,7 +105,8 @@ def awkward_values():
     x[:8] = rng.standard_normal((8, 32)) * np.logspace(-8, 4, 8)[:, None]
     x[8, :12] = [0, INF, -INF, NAN, 3.4e38, -3.39e38, 65504, 65510, 65520, 2**-14, 2**-25, 1.9]
     x[9, :2], x[10], x[11, 0] = (INF, 1), 0, -1.59e38
-    return torch.from_numpy(x.astype(np.float32))
+    # By size, since a GPU encodes in another way wherever a warp holds no very large value.
+    return torch.from_numpy(x[np.abs(x).max(axis=1).argsort()].astype(np.float32))
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad"])
@@ -117,12 +119,15 @@ def awkward_values():
         (torch.float16, {"master_weights": True}),
     ],
 )
-def test_equal_values_encode_to_equal_bits_on_every_backend(kernel_target, name, dtype, options):
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_equal_values_encode_to_equal_bits_on_every_backend(
+    kernel_target, name, dtype, options, grad_dtype
+):
     def encoded(target):
         # From zero, momentum stores g and the weight -g, and Adagrad stores g * g.
         p = target.param(torch.zeros(64, 32), dtype)
-        p.grad_dtype = torch.float32
-        p.grad = target.tensor(awkward_values())
+        p.grad_dtype = grad_dtype
+        p.grad = target.tensor(awkward_values(), grad_dtype)
         if name == "Adagrad":
             p.grad[p.grad.abs() < 2**-60] = 0
         arguments = {"lr": 1.0, "momentum": 0.5} if name == "SGD" else {"lr": 0.0}
@@ -140,6 +145,22 @@ def test_equal_values_encode_to_equal_bits_on_every_backend(kernel_target, name,
         }
 
     assert encoded(kernel_target) == encoded(NUMPY)
+
+
+@each_format("bf16", "bf16-8bit", "fp32-8bit", "fp16")
+@pytest.mark.parametrize("eps", [1e-8, 2.0**-33, 1e-30])
+def test_the_loop_for_usual_options_gives_the_bits_of_the_general_one(
+    gpu_target, dtype, options, eps
+):
+    def stepped(offset):
+        p = gpu_target.tensor(torch.zeros(2048 + offset), dtype)[offset:].view(64, 32)
+        optimizer = gpu_target.optimizer("AdamW", [p], eps=eps, **options)
+        for step in range(3):
+            p.grad = gpu_target.tensor(awkward_values().roll(step, 1), dtype)
+            optimizer.step()
+        return snapshot(optimizer)
+
+    assert stepped(offset=0) == stepped(offset=1)
 
 
 SAMPLES = np.arange(1 << 18)

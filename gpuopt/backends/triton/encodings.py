@@ -117,14 +117,19 @@ def decode_8bit(codes: tl.tensor, scales: tl.tensor, SIGNED: tl.constexpr) -> tl
 
 
 @triton.jit
+def scale_of_peak(peak_bits: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+    TOP: tl.constexpr = 14 if SIGNED else 30
+    return tl.maximum((peak_bits + 0xFFFFF) >> 23, TOP + 16) - TOP
+
+
+@triton.jit
 def encode_8bit(
     x: tl.tensor, random: tl.tensor, SIGNED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    TOP: tl.constexpr = 14 if SIGNED else 30
     finite = tl.abs(x) <= 1.875 * 2.0**126
     y = tl.where(finite, tl.abs(x), 0.0)
     peaks = tl.max(tl.reshape(bits(y), (x.shape[0] // 32, 32)), axis=1)
-    scales = tl.maximum((peaks + 0xFFFFF) >> 23, TOP + 16) - TOP
+    scales = scale_of_peak(peaks, SIGNED)
     inverse = repeat(from_bits((254 - scales) << 23), 32)
     # Only the low byte is stored, so the unit's own exponent need not be taken off.
     code = (_even_out_subnormals(y * inverse, 2.0) + (random >> 12)) >> 20

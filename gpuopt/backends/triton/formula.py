@@ -38,10 +38,13 @@ def apply(
 ) -> tl.tuple:
     """The new weight and state."""
     g = g * c.grad_factor
-    if not V.overwrites:
+    alternative = (c.flags & memory.ALTERNATIVE) != 0
+    if V.is_usual:
+        alternative = tl.full((), 0, tl.int1)
+    elif not V.overwrites:
         g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
     UPDATE: tl.constexpr = V.update
-    direction, state = UPDATE(g, state, c.own, (c.flags & memory.ALTERNATIVE) != 0, V)
+    direction, state = UPDATE(g, state, c.own, alternative, V)
     if not V.overwrites:
         direction = tl.fma(-c.rate, direction, w * c.shrink)
     return direction, state
@@ -92,6 +95,12 @@ def guarded_root(step: Step, eps: tl.tensor, inside: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def root_flag(eps_inside: tl.tensor, eps_outside: tl.tensor) -> tl.tensor:
+    """Set unless epsilon is outside the root, and large enough to hide the root of a denormal."""
+    return tl.where((eps_inside == 0) & (eps_outside >= 2.0**-38), 0, memory.UNUSUAL_ROOT)
+
+
+@triton.jit
 def add_to_average(mean: tl.tensor, x: tl.tensor, keep: tl.tensor, gain: tl.tensor) -> tl.tensor:
     return tl.fma(keep, mean, gain * x)
 
@@ -133,4 +142,5 @@ def divide(x: tl.tensor, root: tl.tensor, V: tl.constexpr) -> tl.tensor:
 def over_root(
     x: tl.tensor, square: tl.tensor, eps_inside: tl.tensor, eps_outside: tl.tensor, V: tl.constexpr
 ) -> tl.tensor:
-    return divide(x, sqrt(square + eps_inside, V) + eps_outside, V)
+    root = tl.sqrt(square) if V.is_usual else sqrt(square + eps_inside, V)
+    return divide(x, root + eps_outside, V)

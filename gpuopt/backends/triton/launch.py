@@ -5,7 +5,7 @@ The constants are frozen dataclasses, since Triton keys its cache on their repr.
 
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,10 @@ class UpdateConstants(GradientConstants):
     misaligned_tile: Tile
     masked_tile: Tile
     row_tile: Tile
+    # The same for tensors without unusual flags, as `Mode{}` in kernels/formula.h.
+    is_usual: bool = False
+    has_usual: bool = False
+    usual: "UpdateConstants | None" = None
 
 
 @functools.cache
@@ -100,7 +104,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
     moved = [weight, grad, *[master] * variant.master, *[state] * len(slots)]
     vector = 128 // max(dtype.primitive_bitwidth for dtype in moved)
     wide = threads * min(8, 2 * vector)
-    return UpdateConstants(
+    constants = UpdateConstants(
         sources=_sources_digest(),
         threads=threads,
         grad=grad,
@@ -121,6 +125,18 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         masked_tile=Tile(wide // 2, 1, True, eviction),
         row_tile=Tile(threads, 1, True, ""),
     )
+    # Only formats that round have so many instructions that a further loop pays.
+    rounds = state.primitive_bitwidth < 32 or (
+        weight.primitive_bitwidth < 32 and not variant.master
+    )
+    if not (ptx and rounds):
+        return constants
+    # With 8-bit state, a tile twice as long halves the instructions that go to its six addresses.
+    tile = Tile(
+        wide * (2 if variant.state == "uint8" and vector == 8 else 1), vector, False, eviction
+    )
+    usual = replace(constants, is_usual=True, wide_tile=tile)
+    return replace(constants, has_usual=True, usual=usual)
 
 
 def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[Any, Constants]:

@@ -35,6 +35,7 @@ WRITTEN_ALIGNED, GRAD_ALIGNED = _flags(RowFlag.WRITTEN_ALIGNED, RowFlag.GRAD_ALI
 SPARSE, IN_FLOAT64, COUNTED = _flags(RowFlag.SPARSE, RowFlag.FLOAT64, RowFlag.COUNTED)
 MAXIMIZE, DECOUPLED_DECAY = _flags(GroupFlag.MAXIMIZE, GroupFlag.DECOUPLED_DECAY)
 SKIP, L2, ALTERNATIVE = _flags(PreparedFlag.SKIP, PreparedFlag.L2, PreparedFlag.ALTERNATIVE)
+(UNUSUAL_ROOT,) = _flags(PreparedFlag.UNUSUAL_ROOT)
 DENSE, EVERY_ROW = _flags(Traversal.DENSE, Traversal.EVERY_ROW)
 FLOAT64, INT32, INT64 = (tl.constexpr(table.dtype_code(d)) for d in ("float64", "int32", "int64"))
 

@@ -20,6 +20,7 @@ from gpuopt.backends.triton.formula import (
     integer_power,
     maximum,
     over_root,
+    root_flag,
     sqrt,
 )
 
@@ -53,7 +54,9 @@ def momentum(
 @triton.jit
 def prepare_adagrad(step: Step, numbers: tl.tuple) -> tl.tuple:
     eps, lr_decay, eps_inside = numbers[:3]
-    return step.lr / (1 + (step.count - 1) * lr_decay), 0, guarded_root(step, eps, eps_inside)
+    inside, outside = guarded_root(step, eps, eps_inside)
+    rate = step.lr / (1 + (step.count - 1) * lr_decay)
+    return rate, root_flag(inside, outside), (inside, outside)
 
 
 @triton.jit
@@ -85,7 +88,7 @@ def adadelta(
 def prepare_rmsprop(step: Step, numbers: tl.tuple) -> tl.tuple:
     eps, mu, alpha, eps_inside = numbers[:4]
     inside, outside = guarded_root(step, eps, eps_inside)
-    return step.lr, 0, (alpha, 1 - alpha, inside, outside, mu)
+    return step.lr, root_flag(inside, outside), (alpha, 1 - alpha, inside, outside, mu)
 
 
 @triton.jit
@@ -140,7 +143,8 @@ def prepare_adam(step: Step, numbers: tl.tuple) -> tl.tuple:
     eps = tl.where(step.sparse != 0, eps, eps * tl.where(eps_inside != 0, correction, root))
     inside, outside = guarded_root(step, eps, eps_inside)
     rate = step.lr * root / bias_correction(step, b1)
-    return rate, alternative_if(in_place != 0), (b1, 1 - b1, b2, 1 - b2, inside, outside)
+    flags = alternative_if(in_place != 0) | root_flag(inside, outside)
+    return rate, flags, (b1, 1 - b1, b2, 1 - b2, inside, outside)
 
 
 @triton.jit
@@ -199,7 +203,8 @@ def prepare_radam(step: Step, numbers: tl.tuple) -> tl.tuple:
     rectified = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho) * (1 - power)
     rate = step.lr / bias_correction(step, b1) * tl.sqrt(tl.where(rho > 5, rectified, 1.0))
     inside, outside = guarded_root(step, eps, eps * 0)
-    return rate, alternative_if(rho <= 5), (b1, 1 - b1, b2, 1 - b2, inside, outside)
+    flags = alternative_if(rho <= 5) | root_flag(inside, outside)
+    return rate, flags, (b1, 1 - b1, b2, 1 - b2, inside, outside)
 
 
 @triton.jit
@@ -231,7 +236,8 @@ def prepare_nadam(step: Step, numbers: tl.tuple) -> tl.tuple:
     product, root = advance_product(step, mu), tl.sqrt(bias_correction(step, b2))
     inside, outside = guarded_root(step, eps * root, eps * 0)
     of_gradient, of_moment = (1 - mu) / (1 - product), next_mu / (1 - product * next_mu)
-    return step.lr * root, 0, (b1, 1 - b1, b2, 1 - b2, inside, outside, of_gradient, of_moment)
+    own = b1, 1 - b1, b2, 1 - b2, inside, outside, of_gradient, of_moment
+    return step.lr * root, root_flag(inside, outside), own
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import encodings, memory, sparse
+from gpuopt.backends.triton import encodings, memory, packed, sparse
 from gpuopt.backends.triton.formula import Coefficients, apply
 from gpuopt.backends.triton.memory import PREPARED, ROW, pointers, read
 
@@ -97,6 +97,22 @@ def _store_scales(
 
 
 @triton.jit
+def _decode(stored: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.is_usual and stored.dtype == tl.uint16:
+        return packed.decode_bf16(stored)
+    else:
+        return encodings.decode(stored)
+
+
+@triton.jit
+def _encode(x: tl.tensor, DTYPE: tl.constexpr, noise: tl.tensor, V: tl.constexpr) -> tl.tensor:
+    if V.is_usual and DTYPE == tl.uint16:  # noqa: SIM300
+        return packed.round_bf16(x, noise)
+    else:
+        return encodings.encode(x, DTYPE, noise)
+
+
+@triton.jit
 def _load_state(
     at: Addresses, first: tl.tensor, count: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
@@ -106,9 +122,12 @@ def _load_state(
         stored = _load(at.slots[k], first, count, V.state, T)
         if V.state == tl.uint8:
             scales = _load(at.scales[k], first >> 5, count, tl.uint8, T, 32)
-            state += (encodings.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
+            if V.is_usual:
+                state += (packed.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
+            else:
+                state += (encodings.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
         else:
-            state += (encodings.decode(stored),)
+            state += (_decode(stored, V),)
     return state
 
 
@@ -126,13 +145,14 @@ def _store_state(
     for k in tl.static_range(SLOTS):
         noise = encodings.noise(drawn, 1 + k)
         if V.state == tl.uint8:
-            codes, scales = encodings.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
+            if V.is_usual:
+                codes, scales = packed.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
+            else:
+                codes, scales = encodings.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
             _store(at.slots[k], first, count, codes, tl.uint8, T)
             _store_scales(at.scales[k], first, count, scales, T)
         else:
-            _store(
-                at.slots[k], first, count, encodings.encode(state[k], V.state, noise), V.state, T
-            )
+            _store(at.slots[k], first, count, _encode(state[k], V.state, noise, V), V.state, T)
 
 
 @triton.jit
@@ -150,7 +170,7 @@ def _update_tile(
     if V.has_master:
         w = encodings.join_master(weight, _load(at.master, first, count, V.master, T))
     else:
-        w = encodings.decode(weight)
+        w = _decode(weight, V)
     w, state = apply(w, g, _load_state(at, first, count, V, T), c, V)
 
     counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
@@ -159,7 +179,7 @@ def _update_tile(
         rounded, master = encodings.split_master(w, V.weight)
         _store(at.master, first, count, master, V.master, T)
     else:
-        rounded = encodings.encode(w, V.weight, encodings.noise(drawn, 0))
+        rounded = _encode(w, V.weight, encodings.noise(drawn, 0), V)
     _store(at.weight, first, count, rounded, V.weight, T)
     _store_state(at, first, count, state, drawn, V, T)
 
@@ -177,7 +197,7 @@ def _update_tiles(
 ) -> tl.tensor:
     """Returns where it stopped: an unmasked tile leaves the tail."""
     while first + (1 if T.masked else T.size) <= end:
-        g = encodings.decode(_load(grad, first, end - first, V.grad, GRAD_TILE))
+        g = _decode(_load(grad, first, end - first, V.grad, GRAD_TILE), V)
         _update_tile(at, c, g, first, end - first, V, T)
         first += T.size
     return first
@@ -219,6 +239,12 @@ def update_dense(
     MASKED: tl.constexpr = V.masked_tile
     if (c.flags & memory.SKIP) == 0:
         if alignment == memory.WRITTEN_ALIGNED + memory.GRAD_ALIGNED:
+            if V.has_usual:
+                USUAL: tl.constexpr = V.usual
+                TILE: tl.constexpr = USUAL.wide_tile
+                unusual = c.flags & (memory.L2 + memory.ALTERNATIVE + memory.UNUSUAL_ROOT)
+                usual_end = tl.where(unusual == 0, end, first)
+                first = _update_tiles(at, c, grad, first, usual_end, USUAL, TILE, TILE)
             first = _update_tiles(at, c, grad, first, end, V, WIDE, WIDE)
         elif alignment == memory.WRITTEN_ALIGNED:
             first = _update_tiles(at, c, grad, first, end, V, WIDE, MISALIGNED)
