@@ -9,6 +9,7 @@ from gpuopt.backends.protocol import Backend, Engine, Job
 from gpuopt.dispatch.planning import Work, WorkBuilder
 from gpuopt.dispatch.request import Request
 from gpuopt.options import Options
+from gpuopt.spec.formats import EIGHT_BIT
 from gpuopt.spec.table import Variant
 from gpuopt.state.entry import replace_entry
 
@@ -62,7 +63,8 @@ class Runner:
                 "Capturing a step needs existing state: run one step before the capture"
             )
         if is_new:
-            backend = backends.choose(requested, library, device)
+            in_8bit = any(group.state_dtype == EIGHT_BIT for group in request.groups)
+            backend = backends.choose(requested, library, device, in_8bit)
             engine = backend.engine(library, device, *self.status_on(library, device))
             self.engines[device, requested] = backend, engine
         backend, engine = self.engines[device, requested]

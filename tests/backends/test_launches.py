@@ -126,3 +126,16 @@ def test_gradients_on_another_librarys_stream_are_waited_for(monkeypatch, side_s
         monkeypatch.setattr(library, "wait", lambda _, n=library.name: events.append((n, w.item())))
     optimizer.step([np.ones(1, np.float32)])
     assert events == ([("numpy", -1), ("torch", -2)] if side_stream else [])
+
+
+@pytest.mark.parametrize("missing", [None, "triton", "cupy"])
+def test_auto_prefers_cupy_for_8bit_state_and_triton_otherwise(monkeypatch, missing):
+    for name in ("triton", "cupy"):
+        obstacle = "not installed" if name == missing else None
+        monkeypatch.setattr(backends.named(name), "obstacle", lambda *_, found=obstacle: found)
+    gpu, library = arrays.Device(2, 0), arrays.named("torch")
+    chosen = [backends.choose("auto", library, gpu, in_8bit).name for in_8bit in (False, True)]
+    assert (
+        chosen
+        == {None: ["triton", "cupy"], "triton": ["cupy"] * 2, "cupy": ["triton"] * 2}[missing]
+    )

@@ -189,9 +189,7 @@ def test_the_demo_reaches_torchs_loss():
 
 
 def test_the_torch_page_runs_with_its_graph():
-    assert python("-c", script_of(ROOT / "docs/torch.md", with_gpu=True)).stdout.startswith(
-        "triton"
-    )
+    assert python("-c", script_of(ROOT / "docs/torch.md", with_gpu=True)).stdout.startswith("cupy")
 
 
 def test_distributed_training_over_nccl(tmp_path):
