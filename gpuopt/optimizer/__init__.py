@@ -100,8 +100,9 @@ class State:
 
     def state_dict(self, rule: Rules) -> dict[str, Any]:
         """A copy of the state as NumPy arrays, with the rules and the seed."""
-        entries = dict(zip(self.paths, self.entries, strict=True))
-        return npz.snapshot(self._assign(rule), self.options.seed, entries)
+        rules = self._assign(rule)
+        entries = dict(zip(self.paths, self._entries_for(rules), strict=True))
+        return npz.snapshot(rules, self.options.seed, entries)
 
     def load_state_dict(self, rule: Rules, params: Tree, state_dict: Mapping[str, Any]) -> Rules:
         """Copies a checkpoint in, converting it to this state's formats. Returns its rules."""

@@ -140,3 +140,16 @@ def test_rules_that_share_a_rate_array_keep_it_through_a_load():
     assert optimizer.lr is rate and rate == 0.5
     with pytest.raises(ValueError, match="share one lr array"):
         optimizer.load_state_dict(trained({"body": Adam(0.1), "head": SGD(0.2)}).state_dict())
+
+
+@pytest.mark.parametrize("rule", [Lion(), SGD(momentum=0.9)], ids=["shared key", "other keys"])
+def test_a_save_between_a_swap_of_rule_and_the_next_step_resumes_afresh(tmp_path, rule):
+    first = trained(AdamW())
+    first.rule = {"body": AdamW(), "head": rule}
+    first.save(tmp_path / "state")
+    second = gpuopt.Optimizer(first.rule, copy.deepcopy(first.params))
+    second.load(tmp_path / "state")
+    for optimizer in (first, second):
+        optimizer.step(tree(7))
+    np.testing.assert_equal(second.params, first.params)
+    np.testing.assert_equal(second.state.entries, first.state.entries)
