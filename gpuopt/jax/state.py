@@ -91,7 +91,10 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
             if isinstance(sharding, NamedSharding)
             else sharding
         )
-        if isinstance(param, jax.core.Tracer):
+        if isinstance(param, jax.core.Tracer) and key == rule.formula.product:
+            # Equal on all shards, which `full_like` would mark as varying.
+            entry[key] = jnp.ones(shape, dtype, device=place if any(spec) else None)
+        elif isinstance(param, jax.core.Tracer):
             # Only explicit mesh axes show in a tracer's type.
             entry[key] = jnp.full_like(
                 param, fills.get(key, 0), dtype, shape, device=place if any(spec) else None

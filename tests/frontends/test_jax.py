@@ -245,6 +245,22 @@ def test_shard_map_counts_replicas_once_and_gathers_nothing(axis_type, dtype, op
     assert_trees_close(params, expected, 2e-6 if dtype == "float32" else 2**-7)
 
 
+def test_nadam_starts_and_steps_inside_shard_map():
+    rule, w, grad = rules.NAdam(0.125), random_tree(0)["w"], random_tree(1)["w"]
+    fresh = gpuopt.jax.init(rule, w)
+
+    def first_step(w, grad):
+        return gpuopt.jax.step(rule, w, grad, gpuopt.jax.init(rule, w))
+
+    sharded = jax.shard_map(
+        first_step,
+        mesh=mesh_of(jax.sharding.AxisType.Auto),
+        in_specs=P("x"),
+        out_specs=(P("x"), gpuopt.jax.state_specs(fresh, P("x"))),
+    )
+    assert_trees_close(jax.jit(sharded)(w, grad), first_step(w, grad), 0)
+
+
 def test_shard_map_refuses_what_it_cannot_get_right():
     mesh = jax.make_mesh(
         (2,), ("x",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2]
