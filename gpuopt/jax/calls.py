@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpuopt.backends.settings import pack_after_rate
+from gpuopt.jax.packing import Place
 from gpuopt.options import Options
 from gpuopt.spec import table
 from gpuopt.spec.rule import Number, Rule, distinct_rules, is_schedule
@@ -36,7 +37,7 @@ class Leaf(NamedTuple):
     position: int
     rule: Rule
     grad: jax.Array
-    written: list[jax.Array]  # The weights, slots, scales, master and product.
+    written: list[jax.Array | Place]  # The weights, slots, scales, master and product.
     layout: tuple[int, int, bool, bool]  # How many slots and scales; any master and product.
 
 
@@ -86,10 +87,34 @@ class _Group:
         return table.SCALAR.pack(0, _IN_THE_OPERAND, 0)
 
 
+def _operands(
+    counts: jax.Array, flat: dict[str, jax.Array], written: Sequence[jax.Array | Place]
+) -> tuple[list[jax.Array], dict[str, int], list[tuple[int, int]]]:
+    """One call's aliased operands, and the index among them of each flat array that it uses.
+
+    Then, for each of `written`, its operand's index and its offset in bytes.
+    """
+    operands, index_of, places = [counts], dict[str, int](), []
+    for array in written:
+        if isinstance(array, Place):
+            if array.flat_name not in index_of:
+                index_of[array.flat_name] = len(operands)
+                operands.append(flat[array.flat_name])
+            places.append((index_of[array.flat_name], array.start * array.dtype.itemsize))
+        else:
+            places.append((len(operands), 0))
+            operands.append(array)
+    return operands, index_of, places
+
+
 def update(
-    options: Options, norm: jax.Array, counts: jax.Array, leaves: Sequence[Leaf]
-) -> tuple[jax.Array, list[list[jax.Array]]]:
-    """The new counts, and each leaf's new `written`."""
+    options: Options,
+    norm: jax.Array,
+    counts: jax.Array,
+    flat: dict[str, jax.Array],
+    leaves: Sequence[Leaf],
+) -> tuple[jax.Array, dict[str, jax.Array], list[list[jax.Array | Place]]]:
+    """The new counts, the new flat arrays of packed state, and each leaf's new `written`."""
     rules, group_of = distinct_rules([leaf.rule for leaf in leaves])
     steps_taken = counts.max(initial=0)
     groups, updated = [_Group(rule, steps_taken) for rule in rules], []
@@ -97,22 +122,28 @@ def update(
         used = list(dict.fromkeys(group for _, group in part))
         numbers = jnp.stack([groups[group].numbers for group in used])
         read = [numbers, norm, *(leaf.grad for leaf, _ in part)]
-        written = [counts, *(array for leaf, _ in part for array in leaf.written)]
+        written = [array for leaf, _ in part for array in leaf.written]
+        aliased, index_of, places = _operands(counts, flat, written)
         call = jax.ffi.ffi_call(
             "gpuopt_step",
-            (_workspace(len(used), len(part)), *written),
-            input_output_aliases={len(read) + k: 1 + k for k in range(len(written))},
+            (_workspace(len(used), len(part)), *aliased),
+            input_output_aliases={len(read) + k: 1 + k for k in range(len(aliased))},
             vmap_method="sequential",
         )
         layout = [(leaf.position, used.index(group), *leaf.layout) for leaf, group in part]
-        _, counts, *results = call(
+        _, *results = call(
             *read,
-            *written,
+            *aliased,
             groups=np.concatenate([groups[group].words for group in used]),
             max_grad_norm=np.float64(options.max_grad_norm or 0),
             seed=np.uint64(options.seed),
             leaves=np.array(layout, np.int32).reshape(-1),
+            places=np.array(places, np.int64).reshape(-1),
         )
-        remaining = iter(results)
+        counts, flat = results[0], flat | {name: results[k] for name, k in index_of.items()}
+        remaining = (
+            old if isinstance(old, Place) else results[k]
+            for old, (k, _) in zip(written, places, strict=True)
+        )
         updated += [[next(remaining) for _ in leaf.written] for leaf, _ in part]
-    return counts, updated
+    return counts, flat, updated

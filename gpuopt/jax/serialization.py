@@ -3,9 +3,13 @@
 import dataclasses
 from typing import Any
 
+from gpuopt.jax.packing import Packed
 from gpuopt.jax.state import State
 
-_ARRAYS = [field.name for field in dataclasses.fields(State) if not field.metadata.get("static")]
+
+def _arrays_of(node: State | Packed) -> dict[str, Any]:
+    fields = [field for field in dataclasses.fields(node) if not field.metadata.get("static")]
+    return {field.name: getattr(node, field.name) for field in fields}
 
 
 def register_with_flax() -> None:
@@ -14,13 +18,11 @@ def register_with_flax() -> None:
     except Exception:  # It is missing, or does not suit this JAX. Nothing else here needs it.
         return
 
-    def arrays_of(state: State) -> dict[str, Any]:
-        return {name: getattr(state, name) for name in _ARRAYS}
+    def save(node: State | Packed) -> Any:
+        return serialization.to_state_dict(_arrays_of(node))
 
-    def save(state: State) -> Any:
-        return serialization.to_state_dict(arrays_of(state))
+    def restore(node: State | Packed, saved: dict[str, Any]) -> State | Packed:
+        return dataclasses.replace(node, **serialization.from_state_dict(_arrays_of(node), saved))
 
-    def restore(state: State, saved: dict[str, Any]) -> State:
-        return dataclasses.replace(state, **serialization.from_state_dict(arrays_of(state), saved))
-
-    serialization.register_serialization_state(State, save, restore, override=True)
+    for kind in (State, Packed):
+        serialization.register_serialization_state(kind, save, restore, override=True)

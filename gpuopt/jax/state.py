@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Unpack
+from typing import Any, NoReturn, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,9 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from gpuopt.errors import Naming
+from gpuopt.jax import packing
 from gpuopt.jax.norm import varying_axes
+from gpuopt.jax.packing import Packed
 from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
@@ -22,7 +24,10 @@ from gpuopt.trees import Tree
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class State:
-    """A pytree. `entries` is nested like the parameters, with a dict of arrays for each."""
+    """A pytree. `entries` is nested like the parameters, with a dict of arrays for each.
+
+    In packed state it is a `Packed` instead.
+    """
 
     entries: Tree
     counts: Any  # A step count per parameter.
@@ -44,6 +49,11 @@ def check_options(rules: Sequence[Rule], options: Options) -> None:
         raise ValueError(
             f"backend={options.backend!r} cannot be chosen in gpuopt.jax: XLA places the step"
         )
+
+
+def check_packed(packed: object) -> None:
+    if packed not in (False, True):
+        raise TypeError(f"packed must be True or False, not {packed!r}")
 
 
 def format_of(rule: Rule, param: Any, options: Options, blocks: bool) -> Format:
@@ -76,13 +86,23 @@ def _first_values(rule: Rule, format: Format) -> dict[str, Any]:
     return fills
 
 
-def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Array]:
+def _placement(param: Any) -> tuple[Any, PartitionSpec]:
     sharding = jax.typeof(param).sharding if isinstance(param, jax.core.Tracer) else param.sharding
-    spec = sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
-    sharded = any(axes is not None for axes in spec) or bool(varying_axes(param))
-    format = format_of(
-        rule, param, options, formats.holds_blocks(param.shape, contiguous=True, sharded=sharded)
-    )
+    return sharding, sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
+
+
+def _splits(spec: PartitionSpec) -> bool:
+    return any(axes is not None for axes in spec)
+
+
+def is_sharded(param: Any) -> bool:
+    return _splits(_placement(param)[1]) or bool(varying_axes(param))
+
+
+def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Array]:
+    sharding, spec = _placement(param)
+    blocks = formats.holds_blocks(param.shape, contiguous=True, sharded=is_sharded(param))
+    format = format_of(rule, param, options, blocks)
     fills = _first_values(rule, format)
     entry = {}
     for key, dtype, shape in buffers_of(rule, format, param.shape):
@@ -106,8 +126,12 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
     return entry
 
 
-def init(rule: Tree, params: Tree, **options: Unpack[Keywords]) -> State:
-    """Fresh state for a pytree of parameters, placed like them. `rule` may be a tree of rules."""
+def init(rule: Tree, params: Tree, *, packed: bool = False, **options: Unpack[Keywords]) -> State:
+    """Fresh state for a pytree of parameters, placed like them. `rule` may be a tree of rules.
+
+    `packed=True` applies `pack`, which makes a step on many small parameters faster.
+    """
+    check_packed(packed)
     chosen = options_from("gpuopt.jax.init", options)
     rules = rule_of_each(rule, params)
     check_options(rules, chosen)
@@ -117,20 +141,68 @@ def init(rule: Tree, params: Tree, **options: Unpack[Keywords]) -> State:
         with Naming(name):
             entries.append(_fresh_entry(own, param, chosen))
     counts = jnp.zeros(len(leaves), jnp.int32)
-    return State(
+    state = State(
         structure.unflatten(entries), counts, jnp.zeros((), float), jnp.zeros((), jnp.int32), chosen
+    )
+    return pack(params, state) if packed else state
+
+
+def pack(params: Tree, state: State) -> State:
+    """The same state, with that of small unsharded parameters in a few flat arrays."""
+    _, leaves, structure = named_leaves(params)
+    entries = structure.flatten_up_to(unpack(state).entries)
+    chosen = [leaf.size <= packing.LARGEST_PACKED and not is_sharded(leaf) for leaf in leaves]
+    return dataclasses.replace(state, entries=packing.pack(structure, entries, chosen))
+
+
+def unpack(state: State) -> State:
+    """The same state, with a dict of arrays for each parameter."""
+    if not isinstance(state.entries, Packed):
+        return state
+    entries = packing.unpack(state.entries)
+    return dataclasses.replace(state, entries=entries)
+
+
+def refuse_sharding(name: str) -> NoReturn:
+    raise ValueError(
+        f"{name} is sharded, but its state is packed: shard it before gpuopt.jax.init or "
+        "gpuopt.jax.pack, or leave out packed=True"
+    )
+
+
+def _is_spec(node: Tree) -> bool:
+    return isinstance(node, PartitionSpec)
+
+
+def _entry_specs(entries: Tree, param_specs: Tree) -> Tree:
+    def below(spec: PartitionSpec, entries: Tree) -> Tree:
+        return jax.tree.map(lambda buffer: _buffer_spec(spec, buffer.ndim), entries)
+
+    return jax.tree.map(below, param_specs, entries, is_leaf=_is_spec)
+
+
+def _packed_specs(packed: Packed, param_specs: Tree) -> Packed:
+    spec_of_each = jax.tree.map(
+        lambda spec, below: jax.tree.map(lambda _: spec, below),
+        param_specs,
+        packed.structure.unflatten(range(len(packed.places))),
+        is_leaf=_is_spec,
+    )
+    pairs = jax.tree.leaves_with_path(spec_of_each, _is_spec)
+    for (path, spec), places in zip(pairs, packed.places, strict=True):
+        if places and _splits(spec):
+            refuse_sharding(f"params{jax.tree_util.keystr(path)}")
+    return dataclasses.replace(
+        packed,
+        loose=_entry_specs(packed.loose, param_specs),
+        flat=dict.fromkeys(packed.flat, PartitionSpec()),
     )
 
 
 def state_specs(state: State, param_specs: Tree) -> State:
     """The PartitionSpecs of `state` for `jax.shard_map`, given those of the parameters."""
-
-    def below(spec: PartitionSpec, entries: Tree) -> Tree:
-        return jax.tree.map(lambda buffer: _buffer_spec(spec, buffer.ndim), entries)
-
-    entries = jax.tree.map(
-        below, param_specs, state.entries, is_leaf=lambda x: isinstance(x, PartitionSpec)
-    )
+    specs_of = _packed_specs if isinstance(state.entries, Packed) else _entry_specs
+    entries = specs_of(state.entries, param_specs)
     return State(entries, PartitionSpec(), PartitionSpec(), PartitionSpec(), state.options)
 
 
@@ -142,4 +214,4 @@ def master_weights(params: Tree, state: State) -> Tree:
             np.asarray(param), {key: np.asarray(x) for key, x in entry.items() if "master" in key}
         )
 
-    return jax.tree.map(exact, params, state.entries)
+    return jax.tree.map(exact, params, unpack(state).entries)

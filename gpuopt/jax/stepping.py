@@ -9,8 +9,17 @@ import jax.numpy as jnp
 from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
+from gpuopt.jax.packing import Packed, Place
 from gpuopt.jax.rule_trees import rule_of_each
-from gpuopt.jax.state import State, buffers_of, check_options, format_of, named_leaves
+from gpuopt.jax.state import (
+    State,
+    buffers_of,
+    check_options,
+    format_of,
+    is_sharded,
+    named_leaves,
+    refuse_sharding,
+)
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
 from gpuopt.spec.formats import EIGHT_BIT, Buffer
@@ -42,6 +51,8 @@ def _leaf(
     entry: dict[str, Any],
 ) -> tuple[calls.Leaf, list[str]]:
     """One parameter's operands, and the keys of its state among them."""
+    if any(isinstance(array, Place) for array in entry.values()) and is_sharded(param):
+        refuse_sharding(name)
     format = format_of(
         rule, param, options, blocks=any(formats.codes_key(slot) in entry for slot in rule.slots)
     )
@@ -93,9 +104,13 @@ def step(
         raise ValueError(
             f"state.counts must be int32[{len(weights)}], not {jax.typeof(state.counts)}"
         )
+    packed = state.entries if isinstance(state.entries, Packed) else None
+    if packed:
+        packed.check()
     try:
         grads = jax.tree.map(_spread_none, grads, params, is_leaf=lambda grad: grad is None)
-        gradients, entries = structure.flatten_up_to(grads), structure.flatten_up_to(state.entries)
+        gradients = structure.flatten_up_to(grads)
+        entries = packed.entries(structure) if packed else structure.flatten_up_to(state.entries)
     except ValueError as error:
         raise ValueError(f"grads or state is not nested like params: {error}") from error
     leaves, keys = [], []
@@ -117,11 +132,11 @@ def step(
     norm = jnp.zeros((), state.grad_norm.dtype)
     if chosen.max_grad_norm:
         norm = global_norm([leaf.grad for leaf in leaves], norm, chosen.clip_group)
-    counts, updated = calls.update(chosen, norm, state.counts, leaves)
+    flat = packed.flat if packed else {}
+    counts, flat, updated = calls.update(chosen, norm, state.counts, flat, leaves)
     for leaf, own_keys, (weight, *buffers) in zip(leaves, keys, updated, strict=True):
         weights[leaf.position] = weight
         entries[leaf.position] = dict(zip(own_keys, buffers, strict=True))
     skipped = state.skipped_steps + ~jnp.isfinite(norm)
-    return structure.unflatten(weights), State(
-        structure.unflatten(entries), counts, norm, skipped, state.options
-    )
+    nested = packed.replaced(structure, entries, flat) if packed else structure.unflatten(entries)
+    return structure.unflatten(weights), State(nested, counts, norm, skipped, state.options)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import jax
 import jax.numpy as jnp
 
-from gpuopt.jax.state import State, init
+from gpuopt.jax.state import State, check_packed, init
 from gpuopt.jax.stepping import step
 from gpuopt.options import Keywords, options_from
 from gpuopt.trees import Tree
@@ -31,11 +31,14 @@ def _unboxed(params: Tree) -> Tree:
     return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, params, is_leaf=is_box)
 
 
-def as_optax(rule: Tree, **options: Unpack[Keywords]) -> "optax.GradientTransformation":
+def as_optax(
+    rule: Tree, *, packed: bool = False, **options: Unpack[Keywords]
+) -> "optax.GradientTransformation":
     """For a rule or a tree of rules. Its `update` needs `params`, and comes last in a chain."""
     import optax
 
     options_from("gpuopt.jax.as_optax", options)
+    check_packed(packed)
 
     def update(updates: Tree, state: State, params: Tree = None) -> tuple[Tree, State]:
         if params is None:
@@ -44,5 +47,5 @@ def as_optax(rule: Tree, **options: Unpack[Keywords]) -> "optax.GradientTransfor
         return jax.tree.map(_difference, params, new_params), state
 
     return optax.GradientTransformation(
-        lambda params: init(rule, _unboxed(params), **options), update
+        lambda params: init(rule, _unboxed(params), packed=packed, **options), update
     )

@@ -90,32 +90,39 @@ std::vector<Group> groups_reading(ffi::Span<const int64_t> packed, const ffi::An
 }
 
 // Operands: each group's rate and decay, the norm, the gradients, then what the results alias.
-// Results: workspace, counts, and for each leaf its weights, slots, scales, master and product.
+// Results: workspace, counts, then the arrays that `places` points into.
+// `places` locates each leaf's weights, slots, scales, master and product by two numbers: a result,
+// counted from the counts, and an offset in bytes. Packed state has many leaves in one result.
 template <Run kRun>
 ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 ffi::Span<const int64_t> groups, double max_grad_norm, uint64_t seed,
-                ffi::Span<const int32_t> leaves) {
-  size_t used = 0;
-  const auto next = [&] { return **results.get<ffi::AnyBuffer>(used++); };
-  gpuopt_options options = options_for(stream, next(), operand(operands, 1));
+                ffi::Span<const int32_t> leaves, ffi::Span<const int64_t> places) {
+  const auto result = [&](size_t index) { return **results.get<ffi::AnyBuffer>(index); };
+  const int64_t* place = places.begin();
+  const auto next = [&] {
+    gpuopt_number array = number_in(result(1 + *place++));
+    array.address = static_cast<char*>(array.address) + *place++;
+    return array;
+  };
+  gpuopt_options options = options_for(stream, result(0), operand(operands, 1));
   options.max_grad_norm = max_grad_norm;
   options.grad_norm_is_given = 1;
   options.seed = seed;
-  int32_t* counts = static_cast<int32_t*>(next().untyped_data());
+  int32_t* counts = static_cast<int32_t*>(result(1).untyped_data());
 
   std::vector<gpuopt_tensor> tensors;
   for (size_t i = 0; i < leaves.size() * sizeof(i32) / sizeof(Leaf); ++i) {
     const Leaf& leaf = reinterpret_cast<const Leaf*>(leaves.begin())[i];
     gpuopt_tensor t = with_gradient(operand(operands, 2 + i));
-    const ffi::AnyBuffer weights = next();
-    t.weights = weights.untyped_data(), t.weight_dtype = dtype_of(weights);
+    const gpuopt_number weights = next();
+    t.weights = weights.address, t.weight_dtype = weights.dtype;
     for (int k = 0; k < leaf.slots; ++k) {
-      const ffi::AnyBuffer slot = next();
-      t.state[k] = slot.untyped_data(), t.state_dtype = dtype_of(slot);
+      const gpuopt_number slot = next();
+      t.state[k] = slot.address, t.state_dtype = slot.dtype;
     }
-    for (int k = 0; k < leaf.scales; ++k) t.scales[k] = next().untyped_data();
-    if (leaf.has_master) t.master = next().untyped_data();
-    if (leaf.has_product) t.mu_product = number_in(next());
+    for (int k = 0; k < leaf.scales; ++k) t.scales[k] = next().address;
+    if (leaf.has_master) t.master = next().address;
+    if (leaf.has_product) t.mu_product = next();
     t.step = {counts + leaf.position, GPUOPT_INT32};
     t.rule = leaf.group;
     tensors.push_back(t);
@@ -142,7 +149,8 @@ auto step_signature(Binding&& binding) {
       .template Attr<ffi::Span<const int64_t>>("groups")
       .template Attr<double>("max_grad_norm")
       .template Attr<uint64_t>("seed")
-      .template Attr<ffi::Span<const int32_t>>("leaves");
+      .template Attr<ffi::Span<const int32_t>>("leaves")
+      .template Attr<ffi::Span<const int64_t>>("places");
 }
 
 // Runs on Python's main thread, at its next chance.
