@@ -84,6 +84,14 @@ def test_the_demo_reaches_torchs_loss():
     assert ours < 3.5
 
 
+def test_the_flax_transformer_learns_follows_optax_and_resumes_to_the_bit():
+    output = python("-m", "examples.flax_transformer", "--steps", 30, env={"JAX_PLATFORMS": "cpu"})
+    loss, _, from_optax, after_resuming = map(float, re.findall(r"\d\.\S+", output.stdout))
+    assert loss < 1.5  # Guessing gives 2.77.
+    assert from_optax < 1e-4
+    assert after_resuming == 0
+
+
 def test_the_demo_reads_text_as_windows_saves_it(tmp_path):
     (tmp_path / "text.txt").write_bytes("\ufeffcafé\r\nau lait\r\n".encode())
     assert gpt.read_text(tmp_path / "text.txt") == "café\nau lait\n"
