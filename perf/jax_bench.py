@@ -1,59 +1,144 @@
-"""gpuopt.jax beside jitted optax, both with donated buffers, interleaved."""
+"""gpuopt.jax beside jitted optax, all with donated buffers, interleaved."""
 
 import functools
 import statistics
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import gpuopt.jax
-from gpuopt import rules
+from gpuopt.rules import AdamW
 from perf import markdown, shapes
 
 
-def _optax_step(optimizer: Any, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
-    updates, state = optimizer.update(grads, state, params)
-    return optax.apply_updates(params, updates), state
+class _Side(NamedTuple):
+    init: Callable[[Any], Any]
+    step: Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
-def _compare(work: shapes.Shapes, dtype: str, clip: float | None, rounds: int) -> list[float]:
-    """Each side's median step in ms, then its first call in seconds."""
+def _direct(rules: Any, **options: Any) -> _Side:
+    init = functools.partial(gpuopt.jax.init, rules, **options)
+    return _Side(init, functools.partial(gpuopt.jax.step, rules))
+
+
+def _through_optax(optimizer: Any) -> _Side:
+    def step(params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return _Side(optimizer.init, step)
+
+
+def _optax_adamw(clip: float | None = None) -> _Side:
+    peer = optax.adamw(1e-3, weight_decay=1e-2)
+    return _through_optax(optax.chain(optax.clip_by_global_norm(clip), peer) if clip else peer)
+
+
+def _identity(packed: bool) -> _Side:
+    """What JAX charges for passing the arrays, with no work on them."""
+    return _Side(_direct(AdamW(), packed=packed).init, lambda params, grads, state: (params, state))
+
+
+def _timed(steps: list[Callable[[], object]], rounds: int) -> list[tuple[float, float]]:
+    """Each step's median in ms, and its first call in seconds."""
+    times: list[list[float]] = [[] for _ in steps]
+    for _ in range(rounds + 1):
+        for step, own in zip(steps, times, strict=True):
+            start = time.perf_counter()
+            step()
+            own.append(time.perf_counter() - start)
+    return [(1e3 * statistics.median(own[1:]), own[0]) for own in times]
+
+
+def _compare(
+    sides: list[_Side], work: shapes.Shapes, dtype: str, rounds: int
+) -> list[tuple[float, float]]:
     noise = 0.02 * jax.random.normal(jax.random.key(0), (1 << 16,), dtype)
 
-    def tree() -> list[jax.Array]:
-        return [jnp.resize(noise, shape) for shape in work]
+    def tree() -> Any:
+        return jax.block_until_ready([jnp.resize(noise, shape) for shape in work])
 
-    rule, peer = rules.AdamW(), optax.adamw(1e-3, weight_decay=1e-2)
-    peer = optax.chain(optax.clip_by_global_norm(clip), peer) if clip else peer
-    grads, ours, theirs = tree(), tree(), tree()
-    steps = [functools.partial(gpuopt.jax.step, rule), functools.partial(_optax_step, peer)]
-    jitted = [jax.jit(step, donate_argnums=(0, 2)) for step in steps]
-    carried = [(ours, gpuopt.jax.init(rule, ours, max_grad_norm=clip)), (theirs, peer.init(theirs))]
-    times: list[list[float]] = [[], []]
-    jax.block_until_ready((grads, carried))
-    for side in [0, 1] * (rounds + 1):
-        params, state = carried[side]
-        start = time.perf_counter()
-        carried[side] = jax.block_until_ready(jitted[side](params, grads, state))
-        times[side].append(time.perf_counter() - start)
-    return [*(1e3 * statistics.median(t[1:]) for t in times), times[0][0], times[1][0]]
+    grads = tree()
+
+    def started(side: _Side) -> Callable[[], None]:
+        jitted = jax.jit(side.step, donate_argnums=(0, 2), keep_unused=True)
+        params = tree()
+        state = jax.block_until_ready(side.init(params))
+
+        def step() -> None:
+            nonlocal params, state
+            params, state = jax.block_until_ready(jitted(params, grads, state))
+
+        return step
+
+    return _timed([*map(started, sides)], rounds)
+
+
+def _cells(*numbers: float) -> list[str]:
+    return [f"{x:.2f}" for x in numbers]
+
+
+def _beside_optax(gpt2: shapes.Shapes, many: shapes.Shapes, rounds: int) -> str:
+    cases = {
+        "AdamW fp32, GPT-2": (gpt2, "float32", None, False),
+        "Clip + AdamW fp32, GPT-2": (gpt2, "float32", 1.0, False),
+        "AdamW bf16, GPT-2": (gpt2, "bfloat16", None, False),
+        "AdamW fp32, 1,000 tensors of 1,024": (many, "float32", None, False),
+        "The same, `packed=True`": (many, "float32", None, True),
+    }
+    rows = []
+    for name, (work, dtype, clip, packed) in cases.items():
+        sides = [
+            _direct(AdamW(), max_grad_norm=clip, packed=packed),
+            _optax_adamw(clip),
+            _through_optax(gpuopt.jax.as_optax(AdamW(), max_grad_norm=clip, packed=packed)),
+        ]
+        (ours, our_first), (theirs, their_first), (wrapped, _) = _compare(
+            sides, work, dtype, rounds
+        )
+        rows.append((name, *_cells(ours, theirs, theirs / ours, wrapped, our_first, their_first)))
+    columns = (
+        "Work; gpuopt ms; optax ms; Ratio; `as_optax` ms; gpuopt first call s; optax first call s"
+    )
+    return markdown.table(columns, rows)
+
+
+def _array_step(rules: list[AdamW], work: shapes.Shapes) -> Callable[[], None]:
+    params, grads = ([np.full(shape, 0.02, np.float32) for shape in work] for _ in range(2))
+    return functools.partial(gpuopt.Optimizer(rules, params).step, grads)
+
+
+def _many_leaves(work: shapes.Shapes, rounds: int) -> str:
+    pair, count = (AdamW(), AdamW(weight_decay=0)), len(work)
+    orders = {
+        "Two rules, in halves": [pair[2 * k // count] for k in range(count)],
+        "Two rules, alternating": [pair[k % 2] for k in range(count)],
+    }
+    columns = [
+        _compare(
+            [*(_direct(rules, packed=packed) for rules in orders.values()), _identity(packed)],
+            work,
+            "float32",
+            rounds,
+        )
+        for packed in (False, True)
+    ]
+    columns.append(_timed([_array_step(rules, work) for rules in orders.values()], rounds))
+    rows = [
+        (name, *(f"{column[k][0]:.2f}" if k < len(column) else "" for column in columns))
+        for k, name in enumerate([*orders, "A jitted identity on the same arrays"])
+    ]
+    return markdown.table("1,000 tensors of 1,024; JAX ms; JAX, packed ms; NumPy arrays ms", rows)
 
 
 def report(quick: bool) -> str:
     gpt2, many = (shapes.many(3), shapes.many(60)) if quick else (shapes.gpt2(), shapes.many(1000))
-    cases = {
-        "AdamW fp32, GPT-2": (gpt2, "float32", None),
-        "Clip + AdamW fp32, GPT-2": (gpt2, "float32", 1.0),
-        "AdamW bf16, GPT-2": (gpt2, "bfloat16", None),
-        "AdamW fp32, 1,000 tensors of 1,024": (many, "float32", None),
-    }
-    rows = []
-    for name, case in cases.items():
-        ours, theirs, *first_calls = _compare(*case, rounds=1 if quick else 15)
-        rows.append((name, *(f"{x:.2f}" for x in (ours, theirs, theirs / ours, *first_calls))))
-    columns = "Work; gpuopt ms; optax ms; Ratio; gpuopt first call s; optax first call s"
+    rounds = 1 if quick else 15
     versions = f"JAX {jax.__version__} and optax {optax.__version__}"
-    return f"{versions} on {jax.devices()[0].device_kind}\n\n{markdown.table(columns, rows)}"
+    heading = f"{versions} on {jax.devices()[0].device_kind}"
+    return "\n\n".join([heading, _beside_optax(gpt2, many, rounds), _many_leaves(many, rounds)])
