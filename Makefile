@@ -15,9 +15,10 @@ C_FILES := $(shell find kernels examples perf tests -name '*.h' -o -name '*.c' -
 
 setup: $(VENV)/built
 
-$(VENV)/installed: $(REQUIREMENTS) requirements/common.txt
+$(VENV)/installed: $(REQUIREMENTS) requirements/common.txt requirements/no-deps.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) -r $(REQUIREMENTS)
+	$(PIP) --no-deps --upgrade --target $(VENV)/no-deps -r requirements/no-deps.txt
 	touch $@
 
 $(VENV)/built: $(VENV)/installed $(NATIVE)

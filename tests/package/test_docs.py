@@ -9,10 +9,11 @@ from examples import gpt, linear_regression, paths, sparse_features
 from tests.support.pages import PAGES, script_of
 from tests.support.runs import python
 
+# test_recipes.py runs the recipes, each on its own.
+SCRIPTS = [page for page in PAGES if script_of(page) and page.stem != "recipes"]
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if script_of(page)], ids=lambda page: page.stem
-)
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.stem)
 def test_a_pages_code_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text(script_of(page))
     torchrun = [

@@ -1,0 +1,204 @@
+"""Runs each recipe of docs/recipes.md, and checks what it leaves behind."""
+
+import copy
+import re
+import sys
+import types
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from gpuopt.optim import AdamW
+from tests.support.runs import ROOT
+
+NO_DEPS = Path(sys.prefix) / "no-deps"  # Where `make setup` puts requirements/no-deps.txt.
+RECIPES = {
+    section.partition("\n")[0]: code
+    for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")
+    if (code := "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)))
+}
+each_format = pytest.mark.parametrize(
+    ("dtype", "keywords"),
+    [
+        (torch.float32, {}),
+        (torch.bfloat16, {}),
+        (torch.bfloat16, {"master_weights": True, "state_dtype": "float32"}),
+        (torch.bfloat16, {"state_dtype": "8bit"}),
+    ],
+    ids=["fp32", "bf16", "master", "8bit"],
+)
+
+
+def run(title, with_torch=False, **given):
+    """The names that a recipe leaves. `with_torch` takes gpuopt out of it."""
+    code = RECIPES[title]
+    if with_torch:
+        code = code.replace("from gpuopt.optim", "from torch.optim")
+        code = re.sub(r"from gpuopt.* import use_gpuopt", "use_gpuopt = lambda x: x", code)
+    exec(code, given)
+    return types.SimpleNamespace(**given)
+
+
+def assert_same_weights(first, second, tolerance=0):
+    torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
+
+
+@pytest.fixture
+def no_deps(monkeypatch):
+    """Lets one test see the packages that are installed without their dependencies."""
+    monkeypatch.syspath_prepend(NO_DEPS)
+    yield
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("timm", "torchtitan"):
+            del sys.modules[name]
+
+
+def check_trainer_follows_torch(recipe):
+    ours, theirs = (recipe(with_torch).trainer for with_torch in (False, True))
+    assert isinstance(ours.optimizer.optimizer, AdamW)
+    assert not isinstance(theirs.optimizer.optimizer, AdamW)
+    assert ours.state.global_step == 4
+    assert_same_weights(ours.model, theirs.model, 1e-5)
+    return ours
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_peft(tmp_path):
+    from tests.support.trainers import trainer
+
+    def recipe(with_torch):
+        plain = trainer(tmp_path, save_strategy="no")
+        given = {"model": plain.model, "arguments": plain.args, "dataset": plain.train_dataset}
+        return run("peft", with_torch, **given)
+
+    ours = check_trainer_follows_torch(recipe)
+    adapters = {p for name, p in ours.model.named_parameters() if "lora_" in name}
+    assert set(ours.optimizer.state) == adapters
+    assert all(p.any() for p in adapters)
+
+
+def test_trl(tmp_path, monkeypatch):
+    monkeypatch.setenv("CI", "1")  # Or trl would send telemetry.
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+    from trl import SFTConfig
+
+    from tests.support.trainers import trainer
+
+    words = Tokenizer(models.WordLevel({str(k): k for k in range(64)}, unk_token="1"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="0", pad_token="0")
+
+    def recipe(with_torch):
+        plain = trainer(tmp_path)
+        shared = ("max_steps", "learning_rate", "adam_epsilon", "weight_decay", "use_cpu", "optim")
+        arguments = SFTConfig(
+            tmp_path, bf16=False, **{name: getattr(plain.args, name) for name in shared}
+        )
+        dataset = Dataset.from_dict({"input_ids": [x["input_ids"] for x in plain.train_dataset]})
+        given = {"arguments": arguments, "dataset": dataset, "tokenizer": tokenizer}
+        return run("trl", with_torch, model=plain.model, **given)
+
+    check_trainer_follows_torch(recipe)
+
+
+def test_timm(no_deps, monkeypatch):
+    import torch._dynamo  # Before the stand-in, which it would inspect.
+
+    # PyPI's torchvision does not import beside a CPU build of torch.
+    for name in ["ops", "ops.misc", "datasets", "transforms", "transforms.functional"]:
+        stand_in = mock.MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (), {}))
+        monkeypatch.setitem(sys.modules, f"torchvision.{name}", stand_in)
+    monkeypatch.setitem(sys.modules, "torchvision", mock.MagicMock())
+    from timm.models import VisionTransformer
+
+    torch.manual_seed(0)
+    model = VisionTransformer(8, 4, num_classes=3, embed_dim=16, depth=2, num_heads=2)
+    batches = [(torch.randn(4, 3, 8, 8), torch.randint(3, (4,))) for _ in range(4)]
+    ours, theirs = (
+        run("timm", with_torch, model=copy.deepcopy(model), batches=batches)
+        for with_torch in (False, True)
+    )
+    assert isinstance(ours.opt, AdamW) and not isinstance(theirs.opt, AdamW)
+    assert len({group["lr"] for group in ours.opt.param_groups}) > 2
+    assert not torch.equal(ours.model.head.weight, model.head.weight)
+    assert_same_weights(ours.model, theirs.model, 1e-5)
+
+
+def network(dtype):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 4)).to(dtype)
+
+
+def train(model, opt, seeds):
+    for seed in seeds:
+        x = torch.randn(8, 64, generator=torch.Generator().manual_seed(seed))
+        model(x.to(model[0].weight.dtype)).square().mean().backward()
+        if opt:
+            opt.step()
+            opt.zero_grad()
+
+
+@each_format
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchtitan(no_deps, tmp_path, dtype, keywords):
+    # Bare packages, since their `__init__` files import all of torchtitan's dependencies.
+    for name in ("torchtitan", "torchtitan.components", "torchtitan.components.optim"):
+        sys.modules[name] = types.ModuleType(name)
+        sys.modules[name].__path__ = [str(NO_DEPS.joinpath(*name.split(".")))]
+    from torchtitan.components.optim.utils import init_optim_state
+
+    recipe, model, unbroken = run("torchtitan"), network(dtype), network(dtype)
+    train(unbroken, AdamW(unbroken.parameters(), lr=1e-3, **keywords), range(4))
+    opt = recipe.make_optimizer(model, **keywords)
+    train(model, opt, range(2))
+    recipe.save(opt, tmp_path)
+
+    resumed = network(dtype)
+    opt = recipe.make_optimizer(resumed, **keywords)
+    init_optim_state(opt)  # As torchtitan does before each load.
+    resumed.load_state_dict(model.state_dict())
+    recipe.load(opt, tmp_path)
+    train(resumed, opt, range(2, 4))
+    assert_same_weights(resumed, unbroken)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_stepping_inside_backward(dtype):
+    model, expected = run("Stepping inside backward", model=network(dtype)).model, network(dtype)
+    train(model, None, range(3))
+    train(expected, AdamW(expected.parameters(), lr=1e-3), range(3))
+    assert_same_weights(model, expected)
+    assert all(p.grad is None for p in model.parameters())
+
+
+@each_format
+def test_editing_state_by_hand(dtype, keywords):
+    recipe, model = run("Editing state by hand"), network(dtype)
+    opt, p = AdamW(model.parameters(), lr=0.01, **keywords), model[0].weight
+    train(model, opt, range(2))
+    assert ("exp_avg_codes" in opt.state[p]) == (keywords.get("state_dtype") == "8bit")
+
+    def moments():
+        state = opt.export_state_dict()["state"][0]
+        return torch.stack([state["exp_avg"], state["exp_avg_sq"]])
+
+    before, small = moments(), p.abs() < p.abs().median()
+    recipe.prune(opt, p, small)
+    assert torch.equal(moments(), before.masked_fill(small, 0))
+    train(model, opt, range(2, 4))
+    assert not p[small].any() and not opt.get_master_weights()[0][small].any()
+
+    before, edited = moments(), opt.export_state_dict()
+    edited["state"][0]["exp_avg"] = 0.5 * edited["state"][0]["exp_avg"]
+    opt.load_state_dict(edited)
+    assert torch.equal(moments()[0], 0.5 * before[0])
+
+    recipe.relora_reset(opt, p, 0.75)
+    assert (moments()[1][~small] == 0).float().mean().item() == pytest.approx(0.75, abs=0.05)
+
+    recipe.restart(opt, p)
+    train(model, opt, [4])
+    assert [opt.state[q]["step"] for q in model[0].parameters()] == [1, 5]
