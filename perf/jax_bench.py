@@ -93,14 +93,11 @@ def _beside_optax(gpt2: shapes.Shapes, many: shapes.Shapes, rounds: int) -> str:
     }
     rows = []
     for name, (work, dtype, clip, packed) in cases.items():
-        sides = [
-            _direct(AdamW(), max_grad_norm=clip, packed=packed),
-            _optax_adamw(clip),
-            _through_optax(gpuopt.jax.as_optax(AdamW(), max_grad_norm=clip, packed=packed)),
-        ]
-        (ours, our_first), (theirs, their_first), (wrapped, _) = _compare(
-            sides, work, dtype, rounds
-        )
+        sides = [_direct(AdamW(), max_grad_norm=clip, packed=packed), _optax_adamw(clip)]
+        (ours, our_first), (theirs, their_first) = _compare(sides, work, dtype, rounds)
+        # Alone, since it slows whichever step comes next.
+        tx = gpuopt.jax.as_optax(AdamW(), max_grad_norm=clip, packed=packed)
+        [(wrapped, _)] = _compare([_through_optax(tx)], work, dtype, rounds)
         rows.append((name, *_cells(ours, theirs, theirs / ours, wrapped, our_first, their_first)))
     columns = (
         "Work; gpuopt ms; optax ms; Ratio; `as_optax` ms; gpuopt first call s; optax first call s"
