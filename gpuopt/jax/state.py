@@ -17,7 +17,7 @@ from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, Buffer, Format
-from gpuopt.spec.rule import Rule
+from gpuopt.spec.rule import Rule, check_one_pass
 from gpuopt.trees import Tree
 
 
@@ -44,6 +44,7 @@ def named_leaves(params: Tree) -> tuple[list[str], list[Any], Any]:
 
 def check_options(rules: Sequence[Rule], options: Options) -> None:
     for rule in rules:
+        check_one_pass(rule)
         formats.check_state_dtype(rule, options.state_dtype)
     if options.backend != "auto":
         raise ValueError(

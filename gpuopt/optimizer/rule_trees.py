@@ -6,7 +6,7 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from gpuopt.spec.rule import Rule, check_number, distinct_rules
+from gpuopt.spec.rule import Rule, check_number, check_one_pass, distinct_rules
 from gpuopt.trees import Structure, Tree, is_branch
 
 
@@ -31,6 +31,7 @@ class Assignment:
                     f"the rule for params{path} must be an instance from gpuopt.rules, such as "
                     f"Adam(), not {rule!r}"
                 )
+            check_one_pass(rule)
             check_number("lr", rule.lr)
             check_number("weight_decay", rule.weight_decay)
         self.rules, self.group_of = distinct_rules(each)

@@ -99,6 +99,12 @@ def check_same_variant(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None
             )
 
 
+def check_one_pass(rule: "Rule") -> None:
+    """For the front ends that have no matrix products."""
+    if rule.formula.overwrites:
+        raise TypeError(f"{type(rule).__name__} is only available for torch, as gpuopt.optim.Muon")
+
+
 class Rule:
     """The base of the frozen dataclasses in gpuopt.rules."""
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -9,6 +10,7 @@ from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions
 
+import gpuopt.jax
 from examples.gpt import GPT
 from gpuopt.integrations.transformers import use_gpuopt
 from gpuopt.optim import Muon, muon_groups
@@ -116,3 +118,15 @@ def test_trainer_trains_and_resumes_to_the_bit(tmp_path, request):
     assert min(logged(whole, "grad_norm")) > 0.2
     resumed = trained(tmp_path / "again", resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
     assert [*map(raw, resumed.model.parameters())] == [*map(raw, whole.model.parameters())]
+
+
+@pytest.mark.parametrize("tree", [False, True])
+def test_the_other_front_ends_refuse_muon_by_name(tree):
+    params = {"w": np.ones((2, 2), np.float32)}
+    rule = {"w": gpuopt.rules.Muon()} if tree else gpuopt.rules.Muon()
+    for start in (gpuopt.Optimizer, gpuopt.init, gpuopt.jax.init):
+        with pytest.raises(TypeError, match="Muon is only available for torch"):
+            start(rule, params)
+    for front_end in (gpuopt, gpuopt.jax):
+        with pytest.raises(TypeError, match="Muon is only available for torch"):
+            front_end.step(rule, params, params, front_end.init(gpuopt.rules.SGD(), params))
