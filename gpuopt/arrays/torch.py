@@ -178,10 +178,11 @@ class TorchLibrary(Library):
         return torch.get_num_threads()
 
     def on(self, device: Device) -> contextlib.AbstractContextManager[Any]:
-        return super().on(device) if device == CPU else torch.cuda.device(device.number)
+        return super().on(device) if device == CPU else torch.cuda._DeviceGuard(device.number)
 
     def stream(self, device: Device) -> int:
-        return 0 if device == CPU else int(torch.cuda.current_stream(device.number).cuda_stream)
+        # As compiled code does: `current_stream` builds an object, which takes as long as a launch.
+        return 0 if device == CPU else int(torch._C._cuda_getCurrentRawStream(device.number))
 
     def wait(self, device: Device) -> None:
         torch.cuda.current_stream(device.number).synchronize()
@@ -198,6 +199,8 @@ class TorchLibrary(Library):
     def is_capturing(self, device: Device) -> bool:
         if device == CPU:
             return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if torch._C._cuda_getDevice() == device.number:
+            return torch.cuda.is_current_stream_capturing()
         with self.on(device):
             return torch.cuda.is_current_stream_capturing()
 

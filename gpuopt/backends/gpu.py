@@ -33,7 +33,7 @@ class Prepare:
 # A function on the GPU, with all that it is compiled for. A variant stands for its update.
 Kernel: TypeAlias = PartialNorms | TotalNorm | Prepare | Variant
 Arguments: TypeAlias = tuple[int, int, int, int, int]
-# Takes the number of blocks, the kernel's five integers and the stream.
+# Takes the number of blocks, the kernel's five integers and the stream. Its device is current.
 Launcher: TypeAlias = Callable[[int, Arguments, int], None]
 
 
@@ -101,15 +101,14 @@ class GpuEngine(Engine):
 
     def load(self, job: Job) -> list[Variant]:
         assert isinstance(job.work, Plan)
-        with self.library.on(self.device):
-            settings = self._packer.pack(job)
-            resident = self._resident = self._choose_resident(job.capturing)
-            resident.owners["numbers"] = self._packer.referenced
-            if resident.revision != job.work.revision:
-                self._upload_table(resident, job.work)
-            if resident.packed_settings != settings:
-                self._upload(resident, "settings", settings)
-                resident.packed_settings = settings
+        settings = self._packer.pack(job)
+        resident = self._resident = self._choose_resident(job.capturing)
+        resident.owners["numbers"] = self._packer.referenced
+        if resident.revision != job.work.revision:
+            self._upload_table(resident, job.work)
+        if resident.packed_settings != settings:
+            self._upload(resident, "settings", settings)
+            resident.packed_settings = settings
         self._chunk_size = job.work.chunk_size
         return [batch.variant for batch in resident.batches if not batch.deferred]
 
@@ -124,7 +123,8 @@ class GpuEngine(Engine):
 
     def _upload(self, resident: _Resident, name: str, data: bytes) -> None:
         # Always to fresh memory: a kernel still in flight may be reading the old table.
-        array, host_buffer = self.library.upload(data, self.device)
+        with self.library.on(self.device):
+            array, host_buffer = self.library.upload(data, self.device)
         resident.addresses[name] = self.library.address(array)
         resident.owners[name] = array, host_buffer
 

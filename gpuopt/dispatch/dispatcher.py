@@ -71,7 +71,9 @@ class Dispatcher:
         for engine, _ in crossings:
             engine.library.wait(engine.device)
         if engines and (options.max_grad_norm or request.is_scaled):
-            self._watchers[engines[0].device].after_step(engines[0], scaled=request.is_scaled)
+            device = engines[0].device
+            if not loaded.jobs[device].capturing:
+                self._watchers[device].after_step(engines[0], scaled=request.is_scaled)
 
     def _other_streams(self, engines: Sequence[Engine]) -> list[tuple[Engine, Library]]:
         """The libraries whose arrays take part, but whose stream is not the one that we launch on.

@@ -20,8 +20,6 @@ class SkipWatcher:
     def after_step(self, engine: Engine, *, scaled: bool) -> None:
         """`engine` counts the skips. A loss scaler expects those of the steps that it `scaled`."""
         library, device, count = engine.library, engine.device, engine.skipped
-        if library.is_capturing(device):
-            return
         self._scaled |= scaled
         if self._reading is None and (device == CPU or self._steps % _STEPS_PER_READ == 0):
             self._reading, self._scaled = (library.read_later(count, device), self._scaled), False

@@ -61,10 +61,8 @@ class CupyBackend(GpuBackend):
         block = (32 * self.tuning.warps,)
 
         def launch(blocks: int, arguments: Arguments, stream: int) -> None:
-            # torch may defer making its device current, so CuPy is told too.
-            with cupy.cuda.Device(device.number):
-                # The stream may be torch's, and CuPy reads nothing of it but `ptr`.
-                function((blocks,), block, arguments, stream=SimpleNamespace(ptr=stream))
+            # The stream may be torch's, and CuPy reads nothing of it but `ptr`.
+            function((blocks,), block, arguments, stream=SimpleNamespace(ptr=stream))
 
         return launch
 
