@@ -167,8 +167,13 @@ def build(kernel: Kernel, tuning: Tuning) -> Launcher:
     if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
         options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT
 
+    compiled = None
+
     def launch(blocks: int, arguments: Arguments, stream: int) -> None:
-        # Triton takes torch's current stream by itself.
-        function[(blocks,)](*arguments, constants, **options)
+        nonlocal compiled
+        if compiled is None:  # The interpreter returns none. Triton takes torch's current stream.
+            compiled = function[(blocks,)](*arguments, constants, **options)
+        else:  # No argument makes another variant, so there is no need to hash the constants again.
+            compiled[blocks, 1, 1](*arguments, constants, stream=stream)
 
     return launch
