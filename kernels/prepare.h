@@ -56,7 +56,8 @@ struct PrepareFormula {
   }
 };
 
-GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepared& out) {
+GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepared& out,
+                               double passed_rate = 0) {
   if (skips(settings)) {
     out.flags = Prepared::kSkip;
     return;
@@ -66,7 +67,8 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   const double count = load_number(row.count, row.count_dtype) + !counted;
   if (!counted) store_number(row.count, row.count_dtype, count);
 
-  const double lr = value_of(group.lr), decay = value_of(group.weight_decay);
+  const double lr = group.lr.constant < 0 ? passed_rate : value_of(group.lr);
+  const double decay = value_of(group.weight_decay);
   const double clip =
       settings.max_norm > 0 ? settings.max_norm / (value_of(settings.norm) + 1e-6) : 1;
   const double factor = (clip < 1 ? clip : 1) / value_of(settings.grad_scale);

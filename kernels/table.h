@@ -122,6 +122,7 @@ struct Scalar {
 struct Group {
   enum : u32 { kMaximize = 1, kDecoupledDecay = 2 };
 
+  // A constant rate below zero stands for the one that comes as `prepare`'s last argument.
   Scalar lr, weight_decay;
   Scalar numbers[kMaxNumbers];  // The formula's own.
   i32 formula;

@@ -186,7 +186,8 @@ class GpuEngine(Engine):
         rows, settings, prepared = (resident.addresses[k] for k in ("rows", "settings", "scratch"))
         blocks = -(-resident.row_count // (32 * self._backend.tuning.warps))
         with self.library.on(self.device):
-            self._launch(resident.prepare, blocks, rows, settings, prepared, resident.row_count, 0)
+            arguments = rows, settings, prepared, resident.row_count, self._packer.rate_bits
+            self._launch(resident.prepare, blocks, *arguments)
             for batch in resident.batches:
                 if not batch.deferred:
                     own = prepared + batch.first_row * table.PREPARED_BYTES

@@ -1,5 +1,6 @@
 """Packs a step's hyperparameters as `Settings` and its `Group`s in kernels/table.h."""
 
+import sys
 from collections.abc import Callable
 from numbers import Real
 
@@ -13,6 +14,7 @@ from gpuopt.spec.rule import Number, Rule, check_number
 from gpuopt.spec.table import GroupFlag
 
 _ABSENT = table.SCALAR.pack(0, 0, 0)
+_PASSED_RATE = table.SCALAR.pack(-1, 0, 0)
 _UNCHECKED = ("grad_scale", "found_inf")
 
 
@@ -53,6 +55,8 @@ class SettingsPacker:
         self._constant: dict[int, tuple[Rule, bytes]] = {}
         # The arrays that the last settings point to.
         self.referenced: list[Array] = []
+        # The first constant rate travels as a kernel's argument, so a scheduler causes no upload.
+        self.rate_bits = 0
 
     def pack(self, job: Job) -> bytes:
         self.referenced = []
@@ -63,13 +67,18 @@ class SettingsPacker:
             self._norm,
             self._skipped if job.counts_skips else _ABSENT,
         ]
+        passed = None
         for index, group in enumerate(job.groups):
             rate = self._scalar("lr", group.lr)
-            if job.capturing and not table.SCALAR.unpack(rate)[1]:
+            is_constant = self._by_address and not table.SCALAR.unpack(rate)[1]
+            if job.capturing and is_constant:
                 raise RuntimeError(
                     f"Capturing a step needs lr as a tensor on {self._device}, or a graph would "
                     f"replay this rate for ever; group {index} has lr={group.lr!r}"
                 )
+            if is_constant and passed in (None, rate):
+                passed, rate = rate, _PASSED_RATE
+                self.rate_bits = int.from_bytes(passed[:8], sys.byteorder, signed=True)
             known = self._constant.get(index)
             parts += (
                 rate,

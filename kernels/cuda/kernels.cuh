@@ -214,12 +214,13 @@ total_norm(i64 partials, i64 settings, i64 partial_count, i64, i64) {
 
 template <int = 0>
 GPUOPT_KERNEL(64)
-prepare(i64 rows, i64 settings_address, i64 prepared, i64 row_count, i64) {
+prepare(i64 rows, i64 settings_address, i64 prepared, i64 row_count, i64 rate_bits) {
   const Settings& settings = *global<const Settings>(settings_address);
   const i64 r = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (r == 0) count_skip(settings);
   if (r < row_count)
-    prepare_row(global<const Row>(rows)[r], settings, global<Prepared>(prepared)[r]);
+    prepare_row(global<const Row>(rows)[r], settings, global<Prepared>(prepared)[r],
+                __hiloint2double(int(rate_bits >> 32), int(rate_bits)));
 }
 
 }  // namespace gpuopt::cuda

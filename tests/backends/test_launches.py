@@ -50,11 +50,26 @@ def test_only_what_changed_is_uploaded(gpu_target):
     with recording() as (_, uploads):
         optimizer.step()
         assert uploads == []
-        optimizer.param_groups[0]["lr"] = 0.5
+        optimizer.param_groups[0]["eps"] = 0.5
         optimizer.step()
         p.grad = p.grad.clone()
         optimizer.step()
     assert uploads == ["settings", "rows"]
+
+
+def test_a_rate_that_groups_share_moves_without_an_upload(gpu_target):
+    params = [gpu_target.param([0.0]) for _ in range(3)]
+    optimizer = gpu_target.optimizer("SGD", [{"params": p} for p in params], lr=0.0)
+    for p in params:
+        p.grad = torch.ones_like(p)
+    optimizer.step()
+    for rates, expected in (((1, 1, 1), []), ((2, 2, 2), []), ((4, 8, 4), ["settings"])):
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        with recording() as (_, uploads):
+            optimizer.step()
+        assert uploads == expected
+    assert [p.item() for p in params] == [-7, -11, -7]
 
 
 def test_replaying_the_launches_follows_the_rate_clips_and_skips(gpu_target):

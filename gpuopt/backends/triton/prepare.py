@@ -36,7 +36,7 @@ def prepare(
     settings: tl.int64,
     prepared: tl.int64,
     row_count: tl.int64,
-    unused: tl.int64,
+    rate_bits: tl.int64,
     P: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64) * P.threads + tl.arange(0, P.threads)
@@ -58,6 +58,8 @@ def prepare(
 
     group = settings + SETTINGS.bytes + read(row + ROW.group, tl.int32).to(tl.int64) * GROUP.bytes
     lr, decay = read_scalar(group + GROUP.lr), read_scalar(group + GROUP.weight_decay)
+    passed = read(group + GROUP.lr + memory.SCALAR.constant, tl.float64) < 0
+    lr = tl.where(passed, rate_bits.to(tl.int64).to(tl.float64, bitcast=True), lr)
     numbers: tl.tuple = ()
     for k in tl.static_range(memory.MAX_NUMBERS):
         numbers += (read_scalar(group + GROUP.numbers + k * memory.SCALAR.bytes),)
