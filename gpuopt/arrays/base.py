@@ -2,8 +2,9 @@
 
 import abc
 import contextlib
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -102,6 +103,14 @@ class Library(abc.ABC):
 
     def address(self, array: Array) -> int:
         return self.view(array).address
+
+    def likeness(self, array: Array) -> Hashable | None:
+        """Equal for plain, contiguous parameters that take the same state. None for all others."""
+        return None
+
+    def zeros_maker(self, shape: Shape, dtype: str, device: Device) -> Callable[[], Array]:
+        """For making many such arrays."""
+        return functools.partial(self.zeros, shape, dtype, device)
 
     def sparse_rows(self, grad: Array) -> SparseRows | None:
         return None

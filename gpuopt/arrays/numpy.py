@@ -1,5 +1,7 @@
 """NumPy arrays."""
 
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -31,6 +33,13 @@ class NumpyLibrary(Library):
 
     def empty(self, shape: Shape, dtype: str, device: Device, order: Shape | None = None) -> Array:
         return empty_in_order(np, shape, numpy_dtype(dtype), order)
+
+    def likeness(self, array: Array) -> Hashable | None:
+        is_plain = type(array) is np.ndarray and array.flags.c_contiguous
+        return (array.shape, array.dtype) if is_plain else None
+
+    def zeros_maker(self, shape: Shape, dtype: str, device: Device) -> Callable[[], Array]:
+        return functools.partial(np.zeros, shape, numpy_dtype(dtype))
 
     def copy(self, destination: Array, source: Array) -> None:
         destination[...] = source

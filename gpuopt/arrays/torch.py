@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from gpuopt.errors import ArrayTypeError, ArrayValueError
 from gpuopt.spec.formats import numpy_dtype
 
 GPU_KIND = ROCM if torch.version.hip else CUDA
+_THREADED = 32768  # From this many elements on, torch fills with OpenMP.
 _FAKE = "FakeTensorMode with real parameters"
 
 
@@ -112,6 +114,20 @@ class TorchLibrary(Library):
             return array.zero_()
         extension.native.zero_memory(array.data_ptr(), array.nbytes, self.threads())
         return array
+
+    def likeness(self, array: Array) -> Hashable | None:
+        is_plain = (
+            type(array) in (torch.nn.Parameter, torch.Tensor) and array.layout == torch.strided
+        )
+        if not is_plain or not array.is_contiguous() or hasattr(array, "_fsdp_flattened"):
+            return None
+        return array.shape, array.dtype, array.device
+
+    def zeros_maker(self, shape: Shape, dtype: str, device: Device) -> Callable[[], Array]:
+        if torch.is_inference_mode_enabled() or (device == CPU and math.prod(shape) >= _THREADED):
+            return super().zeros_maker(shape, dtype, device)
+        kind: torch.dtype = getattr(torch, dtype)
+        return functools.partial(torch.zeros, shape, dtype=kind, device=_torch_device(device))
 
     def copy(self, destination: Array, source: Array) -> None:
         destination.detach().copy_(source.detach())

@@ -2,23 +2,27 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuopt import arrays, extension
 from gpuopt.arrays import Device, Library
 from gpuopt.arrays.numpy import dtype_name
-from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Place, Plan, Staged
 from gpuopt.dispatch.admission import Admitted, stage_all
 from gpuopt.dispatch.request import Request
+from gpuopt.dispatch.templates import Template, binding_of
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
+from gpuopt.state.entry import Entry
+from gpuopt.state.parameter import Parameter
 
 
 class Work(NamedTuple):
     by_device: dict[Device, Plan | Sequence[Staged]]
     admitted: dict[int, Admitted]  # By position: the tensors that took the careful path.
+    new_entries: dict[int, Entry]  # By position: the state to put in place when the step writes.
     active: int  # How many parameters have a gradient.
     has_table: bool = True
 
@@ -61,31 +65,65 @@ class WorkBuilder:
         by_device: dict[Device, Any] = {}
         for tensor in admitted.values():
             by_device.setdefault(tensor.param.view.device, []).append(tensor.staged())
-        return Work(by_device, admitted, len(present), has_table=False)
+        return Work(by_device, admitted, _changed_entries(admitted), len(present), has_table=False)
 
     def with_table(self, request: Request, seed: int) -> Work:
-        self._forget_if_stale(request, seed)
+        is_new = self._forget_if_stale(request, seed)
         grads = self._with_sparse_rows(request) if self._sparse else request.grads
-        flagged = self.binder.read(request.params, grads, request.states)
-        admitted = self._admit_flagged(request, grads, flagged, seed) if flagged else {}
+        states, admitted = request.states, {}
+        fresh: dict[int, Entry] = {}
+        flagged = self.binder.read(request.params, grads, states)
+        if new := flagged if is_new else [k for k in flagged if not states[k]]:
+            fresh = self._bind_by_templates(request, dict.fromkeys(new), seed)
+            states = [fresh.get(k, entry) for k, entry in enumerate(states)]
+            flagged = self.binder.read(request.params, grads, states)
+        if flagged:
+            admitted = self._admit_flagged(replace(request, states=states), grads, flagged, seed)
+            fresh |= _changed_entries(admitted)
         tables = enumerate(self.binder.finish(self.chunk_size))
         by_device: dict[Device, Plan | Sequence[Staged]] = {
             Device(kind, number): Plan(self.binder, index, revision, self.chunk_size)
             for index, (kind, number, revision) in tables
         }
         if by_device.keys() <= self.libraries.keys():
-            return Work(by_device, admitted, self.binder.active)
+            return Work(by_device, admitted, fresh, self.binder.active)
         self._bound_for = None  # Parameters have moved to a new device, together with their state.
         return self.with_table(request, seed)
 
-    def _forget_if_stale(self, request: Request, seed: int) -> None:
+    def _forget_if_stale(self, request: Request, seed: int) -> bool:
         """Bindings hold while nothing changes that decides a tensor's state or its row."""
         groups = [(g.rule.layout, g.state_dtype, g.master_weights) for g in request.groups]
-        if (current := (seed, request.shared_norm, groups, request.group_of)) != self._bound_for:
-            _check_groups(request)
-            self.binder.forget()
-            self._sparse.clear()
-            self._bound_for = current
+        if (current := (seed, request.shared_norm, groups, request.group_of)) == self._bound_for:
+            return False
+        _check_groups(request)
+        self.binder.forget()
+        self._sparse.clear()
+        self._bound_for = current
+        return True
+
+    def _bind_by_templates(
+        self, request: Request, positions: Iterable[int], seed: int
+    ) -> dict[int, Entry]:
+        """Returns fresh state for those that had none."""
+        templates: dict[Hashable, Template] = {}
+        fresh, seed = {}, shard_seed(seed)
+        for k in positions:
+            array, grad, entry = request.params[k], request.grads[k], request.states[k]
+            group = request.group_of[k]
+            library = arrays.library_for(array.__class__)
+            likeness = library.likeness(array) if library else None
+            if likeness is None or getattr(grad, "is_sparse", False):
+                continue
+            if (template := templates.get((group, likeness))) is None:
+                ((_, _, param),) = request.parameters([k])
+                self._note(param)
+                template = templates[group, likeness] = Template(param)
+            if not entry and template.starts_at_zero:
+                fresh[k] = template.fresh_entry()
+            elif not (isinstance(entry, dict) and entry.keys() == template.makers.keys()):
+                continue
+            self.binder.bind(k, False, group, seed, request.norm_share(k), *template.binding)
+        return fresh
 
     def _admit_flagged(
         self, request: Request, grads: list[Any], flagged: list[int], seed: int
@@ -119,37 +157,28 @@ class WorkBuilder:
     def _admit(self, request: Request, positions: Iterable[int], seed: int) -> dict[int, Admitted]:
         admitted = {}
         for i, group, param in request.parameters(positions):
-            param.library.check_steps_are_real()
-            self.libraries.setdefault(param.view.device, param.library)
-            self.weight_libraries.add(param.library)
-            share = request.shared_norm.weights[i] if request.shared_norm else 1.0
-            place = Place(group, shard_seed(seed, param.shard), share)
+            self._note(param)
+            place = Place(group, shard_seed(seed, param.shard), request.norm_share(i))
             admitted[i] = Admitted(param, place, request.grads[i], request.states[i])
         stage_all(list(admitted.values()))
         return admitted
 
+    def _note(self, param: Parameter) -> None:
+        param.library.check_steps_are_real()
+        self.libraries.setdefault(param.view.device, param.library)
+        self.weight_libraries.add(param.library)
+
     def _bind(self, position: int, tensor: Admitted) -> None:
-        rule, format = tensor.param.rule, tensor.param.format
-        if tensor.keys is None:
-            self._sparse.discard(position)
-        else:
+        is_sparse = tensor.keys is not None
+        if is_sparse:
             self._sparse.add(position)
-        self.binder.bind(
-            position,
-            formula=formulas.INDEX[rule.formula],
-            weight=table.dtype_code(format.weight),
-            state=table.dtype_code(format.state_storage),
-            sparse=tensor.keys is not None,
-            deferred=rule.by_matrix,
-            group=tensor.place.group,
-            seed=tensor.place.seed,
-            norm_weight=tensor.place.norm_weight,
-            product_key=rule.formula.product,
-            master_key=format.master_key,
-            slot_keys=format.slot_keys(rule),
-            scale_keys=format.scale_keys(rule),
-            plain_keys=tuple(slot.key for slot in rule.slots),
-        )
+        else:
+            self._sparse.discard(position)
+        self.binder.bind(position, is_sparse, *tensor.place, *binding_of(tensor.param))
+
+
+def _changed_entries(admitted: dict[int, Admitted]) -> dict[int, Entry]:
+    return {k: tensor.entry for k, tensor in admitted.items() if tensor.changes_state}
 
 
 def _check_groups(request: Request) -> None:

@@ -49,6 +49,9 @@ class Request:
         """Whether a loss scaler has handed over its overflow flag."""
         return hasattr(self.found_inf, "shape")
 
+    def norm_share(self, position: int) -> float:
+        return self.shared_norm.weights[position] if self.shared_norm else 1.0
+
     def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
         """Each position with the index of its group, and a close look at its parameter."""
         for i in positions:

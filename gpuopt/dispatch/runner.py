@@ -58,7 +58,7 @@ class Runner:
         request, work = loaded.request, loaded.work
         library = self.builder.libraries[device]
         capturing, is_new = library.is_capturing(device), (device, requested) not in self.engines
-        if capturing and (is_new or any(t.changes_state for t in work.admitted.values())):
+        if capturing and (is_new or work.new_entries):
             raise RuntimeError(
                 "Capturing a step needs existing state: run one step before the capture"
             )
@@ -91,10 +91,8 @@ class Runner:
 
     def write(self, loaded: Loaded, then: Callable[[], None] | None = None) -> None:
         """With clipping, `global_norm` must have run. `then` updates the deferred tensors."""
-        admitted = loaded.work.admitted
-        for position, tensor in admitted.items():
-            if tensor.changes_state:
-                replace_entry(loaded.request.entry_of(position), tensor.entry)
+        for position, entry in loaded.work.new_entries.items():
+            replace_entry(loaded.request.entry_of(position), entry)
         self._mark_written(loaded.request, loaded.work)
         try:
             for engine in loaded.engines:
@@ -102,7 +100,7 @@ class Runner:
             if then:
                 then()
         finally:
-            for tensor in admitted.values():
+            for tensor in loaded.work.admitted.values():
                 tensor.write_back()
 
     def _mark_written(self, request: Request, work: Work) -> None:

@@ -36,8 +36,8 @@ class Binder : public Tables {
 
   void forget() { bindings_.clear(); }
 
-  void bind(size_t position, i32 formula, int weight, int state, bool sparse, bool deferred,
-            i32 group, u32 seed, double norm_weight, nb::object product_key, nb::object master_key,
+  void bind(size_t position, bool sparse, i32 group, u32 seed, double norm_weight, i32 formula,
+            int weight, int state, bool deferred, nb::object product_key, nb::object master_key,
             nb::tuple slot_keys, nb::tuple scale_keys, nb::tuple plain_keys) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
     Binding b{true,          sparse,       deferred, formula, all_traits().at(formula).slots,

@@ -21,7 +21,7 @@ from tests.support.runs import (
     snapshot,
     yardstick,
 )
-from tests.support.targets import CPU
+from tests.support.targets import CPU, NUMPY
 
 WIDTHS = (4, 8, 16, 32, 512, 1024, 4096)
 
@@ -343,3 +343,22 @@ def test_host_weights_at_any_byte_are_updated_without_a_copy(dtype, options, mon
     ours, reference = (run(CPU.optimizer("Adam", [p], **options), 1) for p in (mapped, aligned))
     monkeypatch.setattr("gpuopt.arrays.assign", None)
     assert snapshot(run(ours, 1)) == snapshot(run(reference, 1))
+
+
+@each_format("fp32", "bf16-8bit", "fp16-master")
+def test_parameters_that_are_alike_share_one_close_look(dtype, options, monkeypatch):
+    def make(target):
+        params = [CPU.param(randn(2, 32, seed=k), dtype) for k in range(20)]
+        return target.optimizer("NAdam", params, **options)
+
+    def layout(optimizer):
+        entries = optimizer.state.values()
+        return [[(key, x.dtype, x.shape) for key, x in entry.items()] for entry in entries]
+
+    expected, first, second = layout(run(make(NUMPY), 1)), make(CPU), make(CPU)
+    monkeypatch.setattr("gpuopt.dispatch.planning.Admitted", None)
+    second.load_state_dict(run(first, 1).state_dict())
+    assert layout(first) == layout(run(second, 1)) == expected
+    assert len({x.data_ptr() for entry in first.state.values() for x in entry.values()}) == sum(
+        map(len, expected)
+    )

@@ -1,0 +1,51 @@
+"""The quick path into a first step: plain parameters that are alike share one close look.
+
+It checks nothing of the other tensors. The native planner does, and sends any that do not fit on
+to the careful path in admission.py.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from gpuopt.arrays import Array
+from gpuopt.backends import formulas
+from gpuopt.spec import table
+from gpuopt.state.entry import COUNT_DTYPE, Entry
+from gpuopt.state.parameter import Parameter
+
+
+def binding_of(param: Parameter) -> tuple[Any, ...]:
+    """The arguments of `Binder.bind` that follow from the rule and the format."""
+    rule, format = param.rule, param.format
+    return (
+        formulas.INDEX[rule.formula],
+        table.dtype_code(format.weight),
+        table.dtype_code(format.state_storage),
+        rule.by_matrix,
+        rule.formula.product,
+        format.master_key,
+        format.slot_keys(rule),
+        format.scale_keys(rule),
+        tuple(slot.key for slot in rule.slots),
+    )
+
+
+class Template:
+    def __init__(self, param: Parameter) -> None:
+        self.binding = binding_of(param)
+        self._product = param.rule.formula.product
+        self.starts_at_zero = not any(slot.first_value for slot in param.rule.slots)
+        arrays = [(key, (), COUNT_DTYPE) for key in param.scalar_keys()]
+        arrays += [(buffer.key, shape, buffer.dtype) for buffer, shape in param.buffers()]
+        self.makers: dict[str, Callable[[], Array]] = {
+            key: param.library.zeros_maker(shape, dtype, param.view.device)
+            for key, shape, dtype in arrays
+        }
+        self._on_device = param.library.on(param.view.device)
+
+    def fresh_entry(self) -> Entry:
+        entry = {key: make() for key, make in self.makers.items()}
+        if self._product:
+            with self._on_device:
+                entry[self._product][...] = 1
+        return entry
