@@ -9,6 +9,7 @@ namespace gpuopt {
 
 constexpr u32 kSignBit = 0x80000000u;
 constexpr u32 kInfinityBits = 0x7F800000u;
+constexpr u32 kLargestIn8Bit = 0x7EF00000u;  // 1.875 * 2^126
 
 template <class U>
 GPUOPT_INLINE auto decode_bf16(U stored) {
@@ -89,39 +90,43 @@ GPUOPT_INLINE auto inverse_of_scale(U scale) {
   return lanes::from_bits((254u - scale) << 23);
 }
 
+// `magnitude` is the bits of |x|, which must be in range. A positive value keeps code 1 at least,
+// so that a second moment never becomes a zero divisor.
+template <class F, class U>
+GPUOPT_INLINE U code_of(bool is_signed, F x, U magnitude, F inverse, U noise) {
+  // The code lies in bits 20 to 27, and the noise goes in below it.
+  const U rounded = even_out_subnormals(lanes::from_bits(magnitude) * inverse, 2.f) + (noise >> 12);
+  if (is_signed) return (rounded << 4) | (lanes::bits(x) & kSignBit);
+  return lanes::max((rounded - 0x40000000u) >> 20, lanes::min(magnitude, U{} + 1u));
+}
+
 // Encodes the caller's part of one block, and returns the scale. `block_max` takes a maximum
 // across all holders of the block.
 template <int N, class F, class U, class BlockMax>
 GPUOPT_INLINE U encode_8bit(bool is_signed, const F (&x)[N], const U (&noise)[N], U (&codes)[N],
                             BlockMax block_max) {
-  constexpr u32 kLargest = 0x7EF00000u;  // 1.875 * 2^126, the end of the format's range.
   U magnitude[N], peak{};
   GPUOPT_UNROLL
   for (int j = 0; j < N; ++j) {
     magnitude[j] = lanes::bits(x[j]) & ~kSignBit;
     peak = lanes::max(peak, magnitude[j]);
   }
-  const bool overflows = lanes::any_above(peak, kLargest);
+  const bool overflows = lanes::any_above(peak, kLargestIn8Bit);
   if (__builtin_expect(overflows, 0)) {
     peak = U{};
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j)
-      peak = magnitude[j] <= kLargest ? lanes::max(peak, magnitude[j]) : peak;
+      peak = magnitude[j] <= kLargestIn8Bit ? lanes::max(peak, magnitude[j]) : peak;
   }
   const U scale = scale_of_peak(is_signed, block_max(peak));
   const F inverse = inverse_of_scale(scale);
   GPUOPT_UNROLL
-  for (int j = 0; j < N; ++j) {
-    const U rounded =
-        even_out_subnormals(lanes::from_bits(magnitude[j]) * inverse, 2.f) + (noise[j] >> 12);
-    codes[j] = is_signed
-                   ? (rounded << 4) | (lanes::bits(x[j]) & kSignBit)
-                   : lanes::max((rounded - 0x40000000u) >> 20, lanes::min(magnitude[j], U{} + 1u));
-  }
+  for (int j = 0; j < N; ++j) codes[j] = code_of(is_signed, x[j], magnitude[j], inverse, noise[j]);
   if (__builtin_expect(overflows, 0)) {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j)
-      codes[j] = magnitude[j] <= kLargest ? codes[j] : U{} + (0xFFu << 8 * code_byte(is_signed));
+      codes[j] =
+          magnitude[j] <= kLargestIn8Bit ? codes[j] : U{} + (0xFFu << 8 * code_byte(is_signed));
   }
   return scale;
 }

@@ -1,5 +1,5 @@
 // The random bits behind stochastic rounding. docs/formats.md specifies them.
-// U is a u32 or a vector of them.
+// U is a u32 or a vector of them. Include its arithmetic (namespace `lanes`) first.
 #pragma once
 
 #include "table.h"
@@ -21,22 +21,13 @@ GPUOPT_CONSTEXPR u32 shard_seed(u64 seed, u32 shard) {
 
 GPUOPT_CONSTEXPR u32 step_key(u32 seed, u32 step) { return mix(seed + mix(step)); }
 
-template <class U>
-GPUOPT_INLINE U swap_halves(U x) {
-#if defined(__CUDA_ARCH__)
-  return __byte_perm(x, 0, 0x1032);  // The compiler would split the shifts among their users.
-#else
-  return x << 16 | x >> 16;
-#endif
-}
-
 // One element's random word, from `counter` = index * kIndexStride + key. The gradient's bits tell
 // tensors apart, and runs whose counts have restarted. Multiplying by the swapped halves carries
 // every bit of the sum into the top of the word, in two instructions where a usual hash takes five.
 template <class U>
 GPUOPT_INLINE U draw(U counter, U gradient_bits) {
   const U x = counter + gradient_bits;
-  return x * swap_halves(x);
+  return x * lanes::swap_halves(x);
 }
 
 // One draw serves all of an element's values: each takes the top bits of its own multiple.

@@ -6,6 +6,8 @@
 #include <new>
 #include <stdexcept>
 
+#include "../cpu/lanes.h"
+
 #include "../noise.h"
 
 namespace gpuopt::capi {

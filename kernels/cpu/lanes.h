@@ -113,9 +113,23 @@ GPUOPT_INLINE V flushing_sqrt(V x) {
   return sqrt(x);
 }
 
+GPUOPT_INLINE Words swap_halves(Words x) {
+#if defined(GPUOPT_X86) && GPUOPT_VECTOR_BYTES == 32  // It has no rotation.
+  const Integers from = _mm256_setr_epi8(2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13, 2, 3,
+                                         0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13);
+  return Words(_mm256_shuffle_epi8(Integers(x), from));
+#else
+  return x << 16 | x >> 16;
+#endif
+}
+
 // The bits of x, plus the high half of `word` if |x| <= limit.
 GPUOPT_INLINE Words add_high_half_below(Floats x, float limit, Words word) {
+#if GPUOPT_VECTOR_BYTES == 64  // A masked sum is one instruction.
   return abs(x) <= limit ? bits(x) + (word >> 16) : bits(x);
+#else
+  return bits(x) + (Words(abs(x) <= limit) & word >> 16);
+#endif
 }
 
 // Lanes of `a` and then `b`, by constant index.
@@ -157,12 +171,6 @@ GPUOPT_INLINE Words unzip_bytes(const char* address) {
 GPUOPT_INLINE bool any_above(Words x, u32 limit) {
   return _mm256_movemask_ps(from_bits(limit - x));
 }
-
-GPUOPT_INLINE Words max_of_lanes(Words x) {
-  x = max(x, Words(_mm256_permute2x128_si256(Integers(x), Integers(x), 1)));
-  x = max(x, Words(_mm256_shuffle_epi32(Integers(x), 0x4E)));
-  return max(x, Words(_mm256_shuffle_epi32(Integers(x), 0xB1)));
-}
 #else
 GPUOPT_INLINE Shorts to_shorts(Words x) { return __builtin_convertvector(x, Shorts); }
 
@@ -176,20 +184,24 @@ GPUOPT_INLINE Words join_halves(Words low, Words high) {
 
 GPUOPT_INLINE Words unzip_bytes(const char* address) {
   const Shorts halves[2] = {load<Shorts>(address) << 8, load<Shorts>(address) & 0xFF00};
-  return load<Words>(halves);
-}
-
-GPUOPT_INLINE Words max_of_lanes(Words x) {
 #ifdef GPUOPT_X86
-  return Words{} + _mm512_reduce_max_epu32(Integers(x));
+  // A wide load of two narrow stores would stall.
+  const Integers low = _mm512_castsi256_si512(HalfIntegers(halves[0]));
+  return Words(_mm512_inserti64x4(low, HalfIntegers(halves[1]), 1));
 #else
-  u32 peak = 0;
-  for (int j = 0; j < kWidth; ++j) peak = x[j] > peak ? x[j] : peak;
-  return Words{} + peak;
+  return load<Words>(halves);
 #endif
 }
 
-GPUOPT_INLINE bool any_above(Words x, u32 limit) { return max_of_lanes(x)[0] > limit; }
+GPUOPT_INLINE bool any_above(Words x, u32 limit) {
+#ifdef GPUOPT_X86
+  return _mm512_cmpgt_epu32_mask(Integers(x), Integers(Words{} + limit));
+#else
+  bool found = false;
+  for (int j = 0; j < kWidth; ++j) found |= x[j] > limit;
+  return found;
+#endif
+}
 #endif
 
 #ifdef GPUOPT_X86

@@ -1,7 +1,7 @@
 // The inner loops. The build compiles this file once per instruction set, named by GPUOPT_ISA.
 #include <type_traits>
 
-#include "pairs.h"
+#include "codes.h"
 
 #include "../rules.h"
 #include "isa.h"
@@ -25,16 +25,18 @@ GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
 // Updates whole blocks in any format. Loops over slots and pairs are unrolled, so that each sees
 // constants.
 template <class F>
-GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepared& prepared) {
+GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepared& prepared,
+                                 const Mode mode) {
   const Named<F, Floats> c(broadcast<Floats>(prepared.float32));
-  const Mode mode = Mode::of(prepared.flags);
   const bool in_codes = F::accepts(Dtype::kUint8) && v.state == Dtype::kUint8;
   const Dtype plain_state = v.state == Dtype::kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
   const int weight_bytes = v.weight == Dtype::kFloat32 ? 4 : 2,
             grad_bytes = v.grad == Dtype::kFloat32 ? 4 : 2, state_bytes = bytes_of(plain_state);
   Words counter = (2 * lanes::indices() + span.first_index) * kIndexStride + prepared.key;
+  CodeTile codes[kMaxScaledSlots];
+  Tile<Words> drawn;
   for (i64 block = 0; block < span.blocks; ++block) {
-    CodeBlock codes[kMaxScaledSlots] = {};
+    const int in_tile = int(u64(block) % kTileBlocks);
     GPUOPT_UNROLL
     for (int p = 0; p < kPairsPerBlock; ++p, counter += kPairElements * kIndexStride) {
       const i64 first = block * kScaleBlock + p * kPairElements;
@@ -45,9 +47,8 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       GPUOPT_UNROLL
       for (int k = 0; k < F::kSlots; ++k) {
         const Pair<Floats> s =
-            in_codes
-                ? CodeBlock::load(span.slots[k] + first, span.scales[k][block], F::is_signed(k))
-                : load_pair(span.slots[k] + first * state_bytes, plain_state);
+            in_codes ? load_codes(span.slots[k] + first, span.scales[k][block], F::is_signed(k))
+                     : load_pair(span.slots[k] + first * state_bytes, plain_state);
         even[k] = s.even, odd[k] = s.odd;
       }
       Pair<Floats> w =
@@ -58,34 +59,41 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       GPUOPT_UNROLL
       for (int k = 0; k < F::kSlots; ++k) {
         if (in_codes) {
-          codes[k].set(p, {even[k], odd[k]}, draws, 1 + k);
+          codes[k].set(in_tile, p, {even[k], odd[k]});
         } else {
           store_pair(span.slots[k] + first * state_bytes, plain_state, {even[k], odd[k]}, draws,
                      1 + k);
         }
       }
+      if (in_codes) drawn[in_tile][p] = draws;
       if (v.master) {
         store_master(weight, master, v.weight, w);
       } else {
         store_pair(weight, v.weight, w, draws, 0);
       }
     }
+    if (!in_codes || (in_tile + 1 < kTileBlocks && block + 1 < span.blocks)) continue;
+    const i64 tile = block - in_tile;
     GPUOPT_UNROLL
     for (int k = 0; k < F::kSlots; ++k)
-      if (in_codes)
-        codes[k].store(span.slots[k] + block * kScaleBlock, span.scales[k][block], F::is_signed(k));
+      codes[k].store(span.slots[k] + tile * kScaleBlock, span.scales[k] + tile, in_tile + 1, drawn,
+                     1 + k, F::is_signed(k));
   }
 }
 
 template <class F>
 void update_any_format(const Span& span, Variant v, const Prepared& prepared) {
-  update_blocks<F>(span, v, prepared);
+  update_blocks<F>(span, v, prepared, Mode::of(prepared.flags));
 }
 
 template <class F, Dtype kWeight, Dtype kState, bool kMaster = false>
 void update_fixed_format(const Span& span, Variant, const Prepared& prepared) {
-  update_blocks<F>(span, {0, F::kSlots, kWeight, kWeight, kState, kMaster, Traversal::kDense},
-                   prepared);
+  constexpr Variant v{0, F::kSlots, kWeight, kWeight, kState, kMaster, Traversal::kDense};
+  if (prepared.flags & Prepared::kUnusual) {
+    update_blocks<F>(span, v, prepared, Mode::of(prepared.flags));
+  } else {
+    update_blocks<F>(span, v, prepared, Mode{});
+  }
 }
 
 // Visits the two halves of a run of blocks by turns. One core draws more from memory with more

@@ -94,39 +94,4 @@ GPUOPT_INLINE void store_master(char* weight, char* master, Dtype dtype, Pair<Fl
   }
 }
 
-// One 8-bit block, which is read by pairs but can only be written whole.
-class CodeBlock {
- public:
-  static GPUOPT_INLINE Pair<Floats> load(const char* codes, u8 scale, bool is_signed) {
-    const Words pairs = codes_as_halves(lanes::unzip_bytes(codes), is_signed);
-    Shorts halves[2];
-    __builtin_memcpy(halves, &pairs, sizeof halves);
-    const Floats factor = scale_of_halves(Words{} + scale);
-    return {lanes::from_half(halves[0]) * factor, lanes::from_half(halves[1]) * factor};
-  }
-
-  GPUOPT_INLINE void set(int p, Pair<Floats> x, Pair<Words> draws, int value) {
-    values_[2 * p] = x.even, values_[2 * p + 1] = x.odd;
-    noise_[2 * p] = noise(draws.even, value), noise_[2 * p + 1] = noise(draws.odd, value);
-  }
-
-  GPUOPT_INLINE void store(char* codes, u8& scale, bool is_signed) const {
-    Words stored[2 * kPairsPerBlock], both[kPairsPerBlock];
-    scale = u8(encode_8bit(is_signed, values_, noise_, stored, MaxOfLanes{})[0]);
-    GPUOPT_UNROLL
-    for (int p = 0; p < kPairsPerBlock; ++p)
-      both[p] = stored[2 * p] >> 8 * code_byte(is_signed) |
-                stored[2 * p + 1] >> 8 * code_byte(is_signed) << 8;
-    lanes::store_shorts(codes, both);
-  }
-
- private:
-  struct MaxOfLanes {
-    GPUOPT_INLINE Words operator()(Words x) const { return lanes::max_of_lanes(x); }
-  };
-
-  Floats values_[2 * kPairsPerBlock];
-  Words noise_[2 * kPairsPerBlock];
-};
-
 }  // namespace gpuopt::cpu

@@ -12,6 +12,7 @@ GPUOPT_INLINE float min(float a, float b) { return fminf(a, b); }
 GPUOPT_INLINE float max(float a, float b) { return fmaxf(a, b); }
 GPUOPT_INLINE u32 min(u32 a, u32 b) { return a < b ? a : b; }
 GPUOPT_INLINE u32 max(u32 a, u32 b) { return a > b ? a : b; }
+GPUOPT_INLINE u32 swap_halves(u32 x) { return __byte_perm(x, 0, 0x1032); }
 GPUOPT_INLINE bool any_above(u32 x, u32 limit) { return x > limit; }
 GPUOPT_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 GPUOPT_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
