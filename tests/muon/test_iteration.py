@@ -92,3 +92,9 @@ def test_the_reference_applies_the_polynomial_to_each_singular_value():
     for a, b, c in SCHEDULE:
         s = a * s + b * s**3 + c * s**5
     assert error(u * s @ v, grad, ns_coefficients=SCHEDULE) < 1e-10
+
+
+def test_the_norm_of_a_large_matrix_does_not_fall_short(monkeypatch):
+    monkeypatch.setattr(iteration, "dtype_for", lambda *_: torch.float32)
+    normalised = update(ours, randn(2048, 1) * randn(1, 4096, seed=1), ns_steps=0)
+    assert normalised.norm().item() == pytest.approx(1, abs=2e-6)

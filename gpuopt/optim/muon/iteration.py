@@ -97,8 +97,10 @@ def _run(
 def iterate(recipe: Recipe, directions: Tensor, result: Tensor, spare: Tensor) -> None:
     """All three are flat. It overwrites `directions`, which is normalised before it is rounded."""
     shape = -1, recipe.rows, recipe.columns
-    each = directions.view(-1, recipe.rows * recipe.columns)
-    norms = torch.linalg.vector_norm(each, dim=1, keepdim=True)
+    each = directions.view(shape)
+    # Row by row: the CPU's one long sum falls short by 1%, and a steep polynomial then diverges.
+    norms = torch.linalg.vector_norm(each, dim=2, keepdim=True)
+    norms = torch.linalg.vector_norm(norms, dim=1, keepdim=True)
     each.div_(norms.clamp_(min=max(recipe.eps, torch.finfo(each.dtype).tiny)))
 
     runs, side = _runs(recipe, result.dtype), min(recipe.rows, recipe.columns)
@@ -107,7 +109,7 @@ def iterate(recipe: Recipe, directions: Tensor, result: Tensor, spare: Tensor) -
     x, other = result.view(shape), spare[: len(result)].view(shape)
     if len(runs) % 2:  # So that the last product lands in `result`.
         x, other = other, x
-    x.copy_(each.view(shape))
+    x.copy_(each)
     if not runs:
         x.mul_(recipe.factor)
     is_tall, done = recipe.rows > recipe.columns, 0
