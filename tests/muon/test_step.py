@@ -132,9 +132,11 @@ def test_a_non_finite_norm_skips_everything_once(target, culprit):
 
 
 @pytest.mark.parametrize("limit", [None, 1.0])
+@pytest.mark.parametrize("fused", [None, True])
 @each_format("fp32", "fp16-master")
-def test_grad_scaler_unscales_and_skips(target, dtype, options, limit):
-    scaled, plain = (mixed(target, dtype, max_grad_norm=limit, **options) for _ in range(2))
+def test_grad_scaler_unscales_and_skips(target, dtype, options, limit, fused):
+    options = {"max_grad_norm": limit, "fused": fused, **options}
+    scaled, plain = (mixed(target, dtype, **options) for _ in range(2))
     scaler = torch.amp.GradScaler(target.device, init_scale=128.0)
     for step, factor in enumerate([1, float("inf"), 1]):
         set_grads(scaled, step)
@@ -144,6 +146,7 @@ def test_grad_scaler_unscales_and_skips(target, dtype, options, limit):
         scaler.step(scaled)
         scaler.update()
     assert_weights_close(scaled, run(run(plain, 1), 1, 2), 1e-6)
+    assert scaled.skipped_steps == bool(fused or dtype == torch.float16)
 
 
 @pytest.mark.usefixtures("exact")
@@ -261,6 +264,7 @@ def test_an_adamw_group_inherits_only_the_rate_and_the_decay():
         ({"algorithm": "lion"}, "algorithm must be"),
         ({"algorithm": "adamw", "momentum": 0.5}, "has no option momentum"),
         ({"betas": (0.9, 0.95)}, "has no option betas"),
+        ({"use_muon": False}, "has no option use_muon"),
         ({"ns_coefficients": [(1, 2, 3)] * 4}, "each of ns_steps=5"),
         ({"ns_coefficients": (1, 2)}, "exactly 3 values"),
         ({"ns_steps": 100}, "less than 100"),

@@ -28,6 +28,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     """torch.optim.Muon. A group with `"algorithm": "adamw"` takes AdamW, under the same clip.
 
     `matrices` says whether tensors of three or more dimensions are "flattened" or "stacked".
+    `fused=True` has GradScaler leave unscaling and skipping to the kernels, as for AdamW.
     """
 
     rule_type = rules.Muon
@@ -45,11 +46,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         adjust_lr_fn: str | None = None,
         *,
         matrices: Literal["flattened", "stacked"] | None = None,
+        fused: bool | None = None,
         **options: Unpack[Keywords],
     ) -> None:
         defaults = groups.named_arguments(locals())
-        if matrices is None:  # Loaders look for every key that a group has, and torch has no such.
-            del defaults["matrices"]
+        for key in ("matrices", "fused"):
+            if (
+                defaults[key] is None
+            ):  # Loaders look for every key of a group, and torch has neither.
+                del defaults[key]
         super().__init__(params, defaults, **options)
 
     def _start_afresh(self, options: Options) -> None:
@@ -74,7 +79,10 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             group.pop(key, None)
 
     def _add_muon_group(self, group: dict[str, Any]) -> None:
-        if lacking := sorted(group.keys() & {"betas", "amsgrad"}):
+        lacking = sorted(group.keys() & {"betas", "amsgrad"})
+        if not group.get("use_muon", True):  # The key of other libraries.
+            lacking.append("use_muon")
+        if lacking:
             raise ValueError(f"Muon has no option {lacking[0]}: give its group algorithm='adamw'")
         super().add_param_group(group)
         rule, name_of = groups.rule_of(rules.Muon, group), groups.Names(self.param_groups)
