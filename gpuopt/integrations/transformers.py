@@ -71,9 +71,13 @@ def _muon_groups_by_decay(trainer: Any, model: torch.nn.Module) -> list[dict[str
     """As in Trainer's own groups, biases and norms do not decay."""
     names = set(trainer.get_decay_parameter_names(model))
     decaying = {param for name, param in model.named_parameters() if name in names}
+    try:
+        groups = muon_groups(model)
+    except ValueError as error:
+        raise ValueError(f"{error}. Give use_gpuopt groups=lambda m: muon_groups(m, ...)") from None
     halves = [
         group | extra | {"params": [p for p in group["params"] if (p in decaying) == decays]}
-        for group in muon_groups(model)
+        for group in groups
         for decays, extra in ((True, {}), (False, {"weight_decay": 0.0}))
     ]
     return [group for group in halves if group["params"]]

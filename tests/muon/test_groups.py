@@ -62,6 +62,23 @@ def test_convolutions_tables_ties_and_frozen_layers():
     assert for_muon(model, matrices="stacked")["mixer"] == "stacked"
 
 
+def test_tables_and_norms_of_a_models_own_making():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 4))
+
+    model = nn.Module()
+    model.wpe, model.tok_emb = nn.Parameter(torch.ones(4, 4)), Table()
+    model.a, model.q = type("OwnLayerNorm", (Table,), {})(), Table()
+    model.words = nn.utils.parametrizations.weight_norm(nn.Embedding(4, 4))
+    model.token_mixer, model.head = nn.Linear(4, 4), nn.Linear(4, 4)
+    assert [*for_muon(model)] == ["q.weight", "token_mixer.weight"]
+    model.actor = nn.Linear(4, 4)  # It comes after the head that was found.
+    with pytest.raises(ValueError, match="head="):
+        muon_groups(model)
+
+
 def test_it_asks_for_a_head_that_it_cannot_find():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     with pytest.raises(ValueError, match="head="):
