@@ -125,10 +125,11 @@ def snapshot_of_shards(optimizer):
 
 
 def ranks_that_list_other_matrices_are_refused(device, folder):
-    params = [spread(line(device), device, (rows, 8), Shard(0)) for rows in (4, 6)]
+    params = [spread(line(device), device, (rows, 8), Shard(0)) for rows in (4, 6, 6)]
     random_grads(params)(0)
-    with pytest.raises(ValueError, match="different orders"):
-        Muon(params[:: -1 if dist.get_rank() else 1]).step()
+    for listed in (params, [*zip("ab", params[1:], strict=True)]):
+        with pytest.raises(ValueError, match="different orders"):
+            Muon(listed[:: -1 if dist.get_rank() else 1]).step()
 
 
 def ddp_and_zero_keep_replicas_identical(device, folder):

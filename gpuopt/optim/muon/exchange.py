@@ -12,9 +12,9 @@ from gpuopt.optim.distributed import meeting_device
 from gpuopt.optim.muon.matrices import Stack
 
 
-def check_ranks_agree(group: Any, stacks: Sequence[Stack], device: torch.device) -> None:
+def check_ranks_agree(group: Any, matrices: Sequence[object], device: torch.device) -> None:
     """Shards are matched by their place in the list. This waits for the other ranks."""
-    digest = zlib.crc32(repr([(s.first, s.length, s.recipe) for s in stacks]).encode())
+    digest = zlib.crc32(repr(matrices).encode())
     extremes = torch.tensor([digest, -digest], device=meeting_device(group) or device)
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if extremes.sum():

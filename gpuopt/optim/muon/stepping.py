@@ -120,7 +120,7 @@ class MatrixStepper:
     def __init__(self) -> None:
         self._fingerprint: list[Any] = []
         self._waves: list[_Wave] = []
-        self._agreed: dict[_Place, list[Stack]] = {}
+        self._agreed: dict[_Place, list[Any]] = {}
         self._host_workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def load(self, step: Passes) -> Callable[[], None]:
@@ -152,6 +152,17 @@ class MatrixStepper:
             self._host_workspace = workspace
         return workspace
 
+    def _check_agreement(self, place: _Place, stacks: list[Stack], request: Request) -> None:
+        names = [request.name_of(stack.position) for stack in stacks]
+        # Only a name that the user gave, in quotes, is sure to be the same on all ranks.
+        matrices = [
+            (name.partition("'")[2], stack.first, stack.length, *stack.recipe[:2])
+            for name, stack in zip(names, stacks, strict=True)
+        ]
+        if self._agreed.get(place) != matrices:
+            check_ranks_agree(place.group, matrices, place.torch_device)
+            self._agreed[place] = matrices
+
     def _plan(self, request: Request) -> list[_Wave]:
         idle = {k for k, grad in enumerate(request.grads) if grad is None}
         positions = [
@@ -173,9 +184,8 @@ class MatrixStepper:
                     by_place.setdefault(place._replace(group=group), []).append(stack)
         planned = []
         for place, stacks in by_place.items():
-            if place.group and self._agreed.get(place) != stacks:
-                check_ranks_agree(place.group, stacks, place.torch_device)
-                self._agreed[place] = stacks
+            if place.group:
+                self._check_agreement(place, stacks, request)
             ranks = dist.get_world_size(place.group) if place.group else 1
             planned += [
                 _Wave(place, owned, idle) for owned in waves.deal(stacks, ranks, place.limit)
