@@ -175,6 +175,8 @@ def test_a_signal_at_any_point_of_a_step_leaves_all_of_it_or_none(target, number
         version = params[0]._version
 
         def watch(frame, event, argument):
+            if frame.f_code.co_name == "<genexpr>":  # Closing one swallows any exception.
+                return
             if "gpuopt" in frame.f_globals.get("__name__", "") and next(events) == moment:
                 signal.raise_signal(number)
 
