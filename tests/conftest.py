@@ -1,7 +1,12 @@
 import os
+from pathlib import Path
 
 # Idle threads that spin would slow the other test workers several times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# Compiled kernels stay out of the user's home.
+os.environ["GPUOPT_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "nvrtc")
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "triton"))
+os.environ.setdefault("CUPY_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cupy"))
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -3,11 +3,16 @@
 CuPy's RawKernel is no use here: it forces -ftz=true, and its cache ignores included files.
 """
 
+import hashlib
 import importlib.util
 from pathlib import Path
 
+from gpuopt.backends.cupy import disk_cache
 from gpuopt.backends.gpu import Kernel, PartialNorms, Prepare, Tuning
 from gpuopt.spec.table import Variant, dtype_code
+
+FLAGS: tuple[str, ...] = ("--std=c++17", "--fmad=false")
+_PROGRAM = '#include "cuda/kernels.cuh"'
 
 
 def source_folder() -> Path:
@@ -35,14 +40,38 @@ def macros(tuning: Tuning) -> tuple[str, ...]:
 
 def compile_kernel(name: str, architecture: str, tuning: Tuning) -> tuple[bytes, str]:
     """The cubin for an architecture such as "90", and the kernel's mangled name."""
+    flags = (*FLAGS, f"-arch=sm_{architecture}", *macros(tuning))
+    key = _cache_key(name, flags)
+    if entry := disk_cache.read(key):
+        saved_name, _, cubin = entry.partition(b"\n")
+        return cubin, saved_name.decode()
+    cubin, mangled = _run_nvrtc(name, flags)
+    if _cache_key(name, flags) == key:  # An upgrade may have replaced the sources meanwhile.
+        disk_cache.write(key, mangled.encode() + b"\n" + cubin)
+    return cubin, mangled
+
+
+def _cache_key(name: str, flags: tuple[str, ...]) -> str:
+    """All that a cubin depends on. Not where the sources lie, so that installs share entries."""
     from cupy.cuda import nvrtc
 
-    options = ("--std=c++17", "--fmad=false", f"-arch=sm_{architecture}", f"-I{source_folder()}")
-    program = nvrtc.createProgram('#include "cuda/kernels.cuh"', "gpuopt.cu", (), ())
+    root = Path(source_folder())
+    sources = {
+        str(file.relative_to(root)): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in sorted(root.rglob("*"))
+        if file.is_file()
+    }
+    return repr((nvrtc.getVersion(), flags, name, _PROGRAM, sources))
+
+
+def _run_nvrtc(name: str, flags: tuple[str, ...]) -> tuple[bytes, str]:
+    from cupy.cuda import nvrtc
+
+    program = nvrtc.createProgram(_PROGRAM, "gpuopt.cu", (), ())
     try:
         nvrtc.addNameExpression(program, name)
         try:
-            nvrtc.compileProgram(program, options + macros(tuning))
+            nvrtc.compileProgram(program, (*flags, f"-I{source_folder()}"))
         except nvrtc.NVRTCError as error:
             raise RuntimeError(
                 f"NVRTC could not compile {name}:\n{nvrtc.getProgramLog(program)}"
