@@ -4,6 +4,7 @@ import argparse
 import gc
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ _COMMANDS = {
     "chart": "bench.png, from the bench.json in --out",
     "sweep": "GPU launch parameters",
     "compiler": "what the compilers make of each format; needs no GPU",
-    "startup": "import time, and the first GPU step on a cold cache",
+    "startup": "import time, and the first GPU step: cold, and in a second process",
     "jax": "gpuopt.jax beside optax",
     "convergence": "validation loss in each format",
     "muon": "validation loss of Muon beside AdamW, and in each format",
@@ -66,18 +67,20 @@ def _convergence(arguments: argparse.Namespace) -> None:
     print(f"Target {'met' if convergence.report(arguments.out) else 'missed'}")
 
 
-def _text_report(arguments: argparse.Namespace) -> str:
+def _text_reports(arguments: argparse.Namespace) -> Iterator[str]:
+    """Each replaces the one before, so that a run cut short leaves its figures."""
     if arguments.command == "jax":
         from perf import jax_bench
 
-        return jax_bench.report(arguments.quick)
-    from perf import compiler_report, startup
+        yield jax_bench.report(arguments.quick)
+    elif arguments.command == "compiler":
+        from perf import compiler_report
 
-    return (
-        compiler_report.report()
-        if arguments.command == "compiler"
-        else startup.report(arguments.device)
-    )
+        yield compiler_report.report()
+    else:
+        from perf import startup
+
+        yield from startup.reports(arguments.device)
 
 
 def main() -> None:
@@ -127,8 +130,8 @@ def main() -> None:
             parser.error("sweep needs a GPU, or TRITON_INTERPRET=1 with --backend triton --quick")
         sweep.sweep(arguments.device, backends, arguments.quick, arguments.out)
     else:
-        text = _text_report(arguments)
-        (arguments.out / f"{arguments.command}.md").write_text(text + "\n")
+        for text in _text_reports(arguments):
+            (arguments.out / f"{arguments.command}.md").write_text(text + "\n")
         print(text)
 
 

@@ -1,10 +1,12 @@
-"""Start-up costs, each in a new process: the import, and the first GPU step on a cold cache."""
+"""Start-up costs, each in a new process: the import, and the first GPU step, cold and cached."""
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 
 from perf import markdown
 
@@ -25,7 +27,7 @@ print(time.perf_counter() - start)
 """
 # The same kernels through the same compilers. A GPU adds loading them and the check against NumPy.
 _COMPILE_ONLY = """
-import sys, time
+import sys, time, cupy
 from gpuopt.backends.cupy import compiler
 from gpuopt.backends.gpu import PartialNorms, Prepare, TotalNorm, Tuning
 from perf import compiler_report, offline
@@ -42,23 +44,26 @@ print(time.perf_counter() - start)
 """
 
 
-def _seconds(script: str, *arguments: object) -> float:
-    with tempfile.TemporaryDirectory() as cache:
-        cold = {"TRITON_CACHE_DIR": cache, "CUPY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
-        output = subprocess.check_output(
-            [sys.executable, "-c", script, *map(str, arguments)], env=os.environ | cold, text=True
-        )
+def _seconds(cache: str, script: str, *arguments: object) -> float:
+    folders = dict.fromkeys(("GPUOPT_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR"), cache)
+    output = subprocess.check_output(
+        [sys.executable, "-c", script, *map(str, arguments)],
+        env=os.environ | folders | {"CUDA_CACHE_DISABLE": "1"},
+        text=True,
+    )
     return float(output.split()[-1])
 
 
-def report(device: str) -> str:
-    importing = statistics.median(_seconds(_IMPORT) for _ in range(5))
+def reports(device: str) -> Iterator[str]:
+    """The table so far, after each row."""
+    importing = statistics.median(_seconds("", _IMPORT) for _ in range(5))
     rows = [("`import gpuopt`, beyond NumPy", f"{importing:.2f}", "0.2")]
     what, script = (
         ("first step", _FIRST_STEP) if device == "cuda" else ("compiling only", _COMPILE_ONLY)
     )
-    for backend in ("cupy", "triton"):
-        for clipping in (False, True):
-            name = f"{backend}, {'clip + ' * clipping}AdamW fp32, {what}"
-            rows.append((name, f"{_seconds(script, backend, clipping):.1f}", "3"))
-    return markdown.table("Start-up; Seconds; Target", rows)
+    for clipping, backend in itertools.product((False, True), ("cupy", "triton")):
+        with tempfile.TemporaryDirectory() as cache:
+            for process, target in (("cold", "3"), ("second process", "")):
+                name = f"{backend}, {'clip + ' * clipping}AdamW fp32, {what}, {process}"
+                rows.append((name, f"{_seconds(cache, script, backend, clipping):.2f}", target))
+                yield markdown.table("Start-up; Seconds; Target", rows)
