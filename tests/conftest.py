@@ -22,8 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These need real hardware, so elsewhere they are not collected. `make gpu-check` runs them.
-collect_ignore = [] if targets.HAS_GPU else ["gpu"]
+# These need real hardware, so elsewhere they are not collected. The rest of gpu/ is rehearsed.
+collect_ignore = [] if targets.HAS_GPU else ["gpu/test_on_gpu.py", "gpu/test_nccl.py"]
 
 
 def pytest_report_header():

@@ -42,6 +42,7 @@ class Runner:
         self.backends: dict[Device, Backend] = {}
         self.engines: dict[tuple[Device, str], tuple[Backend, Engine]] = {}
         self.status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
+        self.was_captured = False
 
     def load(self, request: Request, options: Options) -> Loaded:
         requested = options.requested_backend()
@@ -80,6 +81,7 @@ class Runner:
         )
         loaded.unverified.extend(load_job(backend, engine, job))
         loaded.engines.append(engine)
+        self.was_captured |= capturing
 
     def status_on(self, library: Library, device: Device) -> tuple[Array, Array]:
         if device not in self.status:

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from gpuopt import extension, rules
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import MatrixWork, Request
-from gpuopt.optim import checkpoints, groups, keywords
+from gpuopt.optim import checkpoints, graphs, groups, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
 from gpuopt.options import Keywords, Options, options_from
@@ -248,6 +248,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         seed = checkpoints.saved_seed(saved_groups, otherwise=self.options.seed)
         options = dataclasses.replace(self.options, seed=seed)
         state = checkpoints.loaded_state(self.rule_type, param_groups, state_dict)
+        if self._dispatcher.runner.was_captured:
+            graphs.load_in_place(self.rule_type, self, param_groups, state)
         self.__setstate__({"state": defaultdict(dict, state), "param_groups": param_groups})
         self.options = options
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():

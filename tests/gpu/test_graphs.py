@@ -1,0 +1,154 @@
+"""CUDA graphs around a step: checkpoints, GradScaler and torch.compile."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch._inductor import cudagraph_trees
+
+from tests.backends.test_launches import recording
+from tests.gpu.hardware import captured, compiled_with_graph_trees, warm_up
+from tests.support.cases import each_format
+from tests.support.runs import assert_params_close, params_of, randn, run, set_grads, snapshot
+from tests.support.targets import HAS_GPU
+
+
+def captured_step(optimizer):
+    """Without a GPU, the recorded launches hold addresses just as a graph does."""
+    if HAS_GPU:
+        return captured(optimizer.step)
+    with recording(capture=True) as (launches, _):
+        optimizer.step()
+    return lambda: [launch() for launch in launches]
+
+
+def saver_and_loader(target, dtype, options):
+    """Two optimizers with equal weights, but other state and rates."""
+
+    def stepped(rate, steps):
+        params = [target.param(randn(70, 96), dtype), target.param(randn(5), dtype)]
+        arguments = {"lr": target.tensor(rate), "max_grad_norm": 1.0, **options}
+        return run(target.optimizer("AdamW", params, **arguments), steps)
+
+    saver, loader = stepped(0.1, 3), stepped(0.5, 1)
+    for p, q in zip(params_of(loader), params_of(saver), strict=True):
+        p.detach().copy_(q.detach())
+    return saver, loader
+
+
+def assert_replays_follow(eager, graphed, replay):
+    for step in range(10, 13):
+        set_grads(eager, step)
+        for p, q in zip(params_of(graphed), params_of(eager), strict=True):
+            p.grad.copy_(q.grad)
+        eager.step()
+        replay()
+    assert snapshot(graphed) == snapshot(eager)
+
+
+@each_format("fp32", "bf16-8bit")
+def test_a_capture_after_a_load_resumes(gpu_target, dtype, options):
+    saver, loader = saver_and_loader(gpu_target, dtype, options)
+    captured_step(loader)  # A graph from before the load, which the new one replaces.
+    loader.load_state_dict(saver.state_dict())
+    assert_replays_follow(saver, loader, captured_step(loader))
+
+
+@each_format("fp32", "bf16-8bit", "bf16-master")
+def test_a_replay_after_a_load_resumes(gpu_target, dtype, options):
+    saver, loader = saver_and_loader(gpu_target, dtype, options)
+    replay, earlier = captured_step(loader), loader.state_dict()["state"]
+    expected = copy.deepcopy(earlier)
+    loader.load_state_dict(saver.state_dict())
+    assert_replays_follow(saver, loader, replay)
+    torch.testing.assert_close(earlier, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["NAdam", "Muon"])
+def test_a_replay_starts_afresh_after_loading_no_state(gpu_target, name):
+    fresh, loader = (
+        gpu_target.optimizer(name, [gpu_target.param(randn(8, 32))], lr=gpu_target.tensor(rate))
+        for rate in (0.1, 0.5)
+    )
+    # Recorded launches lack Muon's products, so without a GPU it steps as usual.
+    replay = captured_step(run(loader, 2))
+    saved = fresh.state_dict()
+    saved["param_groups"][0]["lr"] = float(saved["param_groups"][0]["lr"])
+    loader.load_state_dict(saved)
+    params_of(loader)[0].detach().copy_(params_of(fresh)[0].detach())
+    assert_replays_follow(fresh, loader, replay if HAS_GPU or name != "Muon" else loader.step)
+
+
+def test_a_captured_rate_cannot_take_two_values(gpu_target):
+    groups = [{"params": [gpu_target.param(randn(5))]} for _ in range(2)]
+    optimizer = run(gpu_target.optimizer("AdamW", groups, lr=gpu_target.tensor(0.1)), 1)
+    captured_step(optimizer)
+    saved, before = copy.deepcopy(optimizer.state_dict()), snapshot(optimizer)
+    saved["param_groups"][1]["lr"] = 0.5
+    with pytest.raises(ValueError, match="one tensor as the lr of several groups"):
+        optimizer.load_state_dict(saved)
+    assert snapshot(optimizer) == before
+
+
+@each_format("fp32", "fp16-master")
+def test_a_whole_captured_iteration_scales_and_skips(gpu_target, dtype, options):
+    device, x = gpu_target.device, gpu_target.tensor(randn(8, 32), dtype)
+
+    def training():
+        torch.manual_seed(0)
+        model = nn.Linear(32, 64).to(device, dtype)
+        arguments = {"lr": gpu_target.tensor(0.01), "max_grad_norm": 1.0, **options}
+        # With `fused`, the scaler does not wait for the device, which a capture forbids.
+        optimizer = gpu_target.optimizer("AdamW", model.parameters(), fused=True, **arguments)
+        scaler = torch.amp.GradScaler(device, init_scale=64.0, growth_interval=3)
+
+        def iteration():
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16, cache_enabled=False):
+                loss = model(x).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        warm_up(iteration)
+        return optimizer, scaler, iteration
+
+    (eager, eager_scaler, iterate), (graphed, scaler, iteration) = training(), training()
+    replay, scales = captured(iteration), []
+    for step in range(5):
+        x.copy_(randn(8, 32, seed=step) * (float("inf") if step == 1 else 1))
+        iterate()
+        replay()
+        scales.append(scaler.get_scale())
+    assert scales == [64, 32, 32, 32, 64] and eager_scaler.get_scale() == 64
+    assert snapshot(graphed) == snapshot(eager)
+    assert graphed.skipped_steps == 1
+
+
+def test_a_compiled_iteration_with_graph_trees_follows_the_eager_one(gpu_target):
+    def trained(model, wrap):
+        # SGD, since Adam would magnify the last bits in which compiled gradients differ.
+        optimizer = gpu_target.optimizer(
+            "SGD", model.parameters(), lr=0.1, momentum=0.9, max_grad_norm=0.1
+        )
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        @wrap
+        def iteration(x):
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        for step in range(6):  # Trees warm up, then record, and only then replay.
+            torch.compiler.cudagraph_mark_step_begin()
+            iteration(gpu_target.tensor(randn(8, 32, seed=step)))
+            optimizer.zero_grad()
+            scheduler.step()
+        return optimizer
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 8)).to(gpu_target.device)
+    eager = trained(copy.deepcopy(model), lambda iteration: iteration)
+    assert_params_close(trained(model, compiled_with_graph_trees), eager, 1e-5)
+    if HAS_GPU:
+        assert cudagraph_trees.get_manager(0).new_graph_id().id > 0, "nothing was recorded"
