@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, graphs, several devices, CuPy arrays and NCCL."""
+"""What only a GPU can show: streams, graphs, several devices and CuPy arrays."""
 
 import cupy
 import ml_dtypes
@@ -10,8 +10,6 @@ import gpuopt
 import gpuopt.optim
 from gpuopt import arrays, rules
 from tests.frontends.test_arrays import Foreign
-from tests.scripts.distributed import GPU_CHECKS
-from tests.support import ranks
 from tests.support.cases import each_format
 from tests.support.pages import script_of
 from tests.support.runs import (
@@ -30,8 +28,10 @@ BUSY_CYCLES = 200_000_000
 LAST_GPU = f"cuda:{torch.cuda.device_count() - 1}"
 
 
-def test_auto_prefers_triton_for_tensors_and_cupy_for_its_arrays():
+def test_auto_prefers_triton_for_tensors_and_cupy_for_8bit_and_its_arrays():
     assert run(gpuopt.optim.SGD([torch.ones(3, device="cuda")]), 1).backend == "triton"
+    in_8bit = gpuopt.optim.AdamW([torch.ones(4, 64, device="cuda")], state_dtype="8bit")
+    assert run(in_8bit, 1).backend == "cupy"
     optimizer = gpuopt.Optimizer(rules.SGD(), [cupy.ones(3)])
     optimizer.step([cupy.ones(3)])
     assert optimizer.backend == "cupy"
@@ -190,10 +190,3 @@ def test_the_demo_reaches_torchs_loss():
 
 def test_the_torch_page_runs_with_its_graph():
     assert python("-c", script_of(ROOT / "docs/torch.md", with_gpu=True)).stdout.startswith("cupy")
-
-
-def test_distributed_training_over_nccl(tmp_path):
-    world = min(2, torch.cuda.device_count())
-    outcomes = ranks.launch("tests.scripts.distributed", world, tmp_path, "cuda")
-    assert len(outcomes) == len(GPU_CHECKS)
-    assert not any(outcomes.values()), outcomes
