@@ -58,4 +58,4 @@ perf: setup
 
 # Installs nothing: it uses the environment that `make setup` made, or else $(PYTHON)'s own packages.
 gpu-check:
-	$(if $(wildcard $(VENV)/built),PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python,$(PYTHON)) perf/gpu_check.py --device '$(DEVICE)' --out '$(OUT)' $(STAGES)
+	$(if $(wildcard $(VENV)/built),PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python,$(PYTHON)) -m perf.gpu_check --device '$(DEVICE)' --out '$(OUT)' $(STAGES)

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,8 @@ _COMMANDS = {
     "sweep": "GPU launch parameters",
     "compiler": "what the compilers make of each format; needs no GPU",
     "startup": "import time, and the first GPU step: cold, and in a second process",
+    "host": "the host's time on the way to a GPU, and the first step; needs no GPU",
+    "training": "a short bf16 run in each format, which must reach torch's loss",
     "jax": "gpuopt.jax beside optax",
     "convergence": "validation loss in each format",
     "muon": "validation loss of Muon beside AdamW, and in each format",
@@ -22,7 +25,7 @@ _COMMANDS = {
 
 
 def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
-    from perf import cases, measure, report
+    from perf import cases, headline, measure, report
 
     warnings.filterwarnings("ignore", module="torch|perf.contenders")
     chosen = [
@@ -30,6 +33,10 @@ def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
         for case in cases.all_cases(arguments.device, arguments.quick)
         if re.search(arguments.only, case.name) and (arguments.slow_peers or not case.slow)
     ]
+    if arguments.headline == "only":
+        chosen = headline.by_importance(chosen)
+    elif arguments.headline == "skip":
+        chosen = [case for case in chosen if not case.headline]
     if not chosen:
         raise SystemExit(f"no case matches --only {arguments.only!r}")
     print(f"{report.machine(arguments.device)}\n\n{report.HEADER}", flush=True)
@@ -37,15 +44,24 @@ def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
     rounds, seconds = (
         (1, 0) if arguments.quick else (arguments.rounds, 2 if arguments.device == "cpu" else 0.3)
     )
+    failed = []
     for case in chosen:
-        run.append((case, measure.measure(case, arguments.device, backends, rounds, seconds)))
+        try:
+            run.append((case, measure.measure(case, arguments.device, backends, rounds, seconds)))
+        except Exception:  # One case should not cost the rest their figures.
+            traceback.print_exc()
+            failed.append(case.name)
+            continue
         print(report.rows(*run[-1]), flush=True)
         report.write(
             run, arguments.device, arguments.out
         )  # So that a run cut short leaves its figures.
         gc.collect()
-    report.chart(chosen, arguments.out)
+    if run:
+        report.chart(chosen, arguments.out)
     print("\nTargets missed:", *report.misses(run) or ["none"], sep="\n  ")
+    if failed:
+        raise SystemExit(f"These cases raised: {'; '.join(failed)}")
 
 
 def _chart(arguments: argparse.Namespace) -> None:
@@ -73,6 +89,10 @@ def _text_reports(arguments: argparse.Namespace) -> Iterator[str]:
         from perf import jax_bench
 
         yield jax_bench.report(arguments.quick)
+    elif arguments.command == "host":
+        from perf import host
+
+        yield host.report(arguments.quick)
     elif arguments.command == "compiler":
         from perf import compiler_report
 
@@ -97,6 +117,11 @@ def main() -> None:
     )
     parser.add_argument("--backend", action="append", help="repeatable; ratios are to the first")
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases or tasks to run")
+    parser.add_argument(
+        "--headline",
+        choices=("only", "skip"),
+        help="only the chart's cases, the most important first, or only the others",
+    )
     parser.add_argument(
         "--rounds", type=int, default=15, help="the fewest timed steps per contender"
     )
@@ -123,6 +148,11 @@ def main() -> None:
 
         muon_convergence.measure(arguments.device, arguments.out)
         print(f"Targets {'met' if muon_convergence.report(arguments.out) else 'missed'}")
+    elif arguments.command == "training":
+        from perf import training
+
+        if not training.check(arguments.device, backends, arguments.quick, arguments.out):
+            raise SystemExit("A run missed torch's loss")
     elif arguments.command == "sweep":
         from perf import sweep
 

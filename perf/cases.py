@@ -245,9 +245,10 @@ def all_cases(device: str, quick: bool) -> list[Case]:
         ),
         *_cliff_cases(gpt2, count),
     ]
+    small: shapes.Shapes = [(32, 64)] * 200
     for name, matrices, ratio in (
         ("GPT-2's matrices", shapes.gpt2_matrices(), 1.25),
-        ("200 matrices of 32 x 64", [(32, 64)] * 200, 10),
+        ("200 matrices of 32 x 64", small, 10),
     ):
         peer = Peer("torch Muon", _from("torch.optim", "Muon"), Target(ratio, ratio))
         cases.append(Case(f"Muon, {name}", work(matrices), "Muon", [peer], headline=True))

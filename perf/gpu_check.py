@@ -1,7 +1,7 @@
-"""Everything that needs a GPU, in under eight minutes and with no network: `make gpu-check`.
+"""Everything that needs a GPU, in under ten minutes and with no network: `make gpu-check`.
 
-It goes on past a failure, and writes report.md and one log per stage. This file uses the standard
-library alone, since it runs before gpuopt is built.
+It goes on past a failure, and keeps report.md and log.txt up to date as it runs. This file uses the
+standard library alone, since it runs before gpuopt is built. gpu_stages.py lists the stages.
 """
 
 import argparse
@@ -12,131 +12,24 @@ import signal
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from pathlib import Path
 from typing import NamedTuple
 
-SOURCE = Path(__file__).resolve().parents[1]
-WORK = SOURCE / "build" / "gpu-check"
-_DEADLINE_S, _GRACE_S = 460, 6
+from perf import gpu_stages, markdown
+from perf.gpu_stages import BACKENDS, SOURCE, WORK, Phase, Stage, results
+
+_DEADLINE_S, _GRACE_S, _REPORT_EVERY_S = 570, 6, 2
 _LOG_LINES_IN_REPORT = 25
-
-Command = list[str | Path]
-
-
-class Stage(NamedTuple):
-    commands: list[Command]
-    limit_s: int
-    env: dict[str, str] = {}  # noqa: RUF012
-    folder: str = "python"
+_HIDE_EDITABLE = """\
+import sys
+sys.meta_path[:] = [finder for finder in sys.meta_path if "gpuopt" not in finder.__module__]
+"""
 
 
 class Outcome(NamedTuple):
     status: str
-    seconds: float
-
-
-def _install(folder: str, *settings: str) -> Command:
-    offline = ["--no-index", "--no-deps", "--no-build-isolation"]
-    return [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        *offline,
-        "--upgrade",
-        "--target",
-        WORK / folder,
-        f"-Cbuild-dir={WORK}/{folder}-build",
-        *settings,
-        SOURCE,
-    ]
-
-
-def _phases(device: str, out: Path) -> list[dict[str, Stage]]:
-    """The stages of one phase run side by side. Those that time something run alone."""
-    python: Command = [sys.executable, "-m"]
-    pytest: Command = [*python, "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    perf: Command = [*python, "perf", f"--device={device}", f"--out={out}"]
-    if device == "cpu":  # A rehearsal of the flow, on small stand-ins for each stage.
-        interpreted = {"TRITON_INTERPRET": "1"}
-        return [
-            {"build": Stage([_install("python")], 200)},
-            {
-                "verify": Stage(
-                    [
-                        [*python, "gpuopt.cli", "info"],
-                        [*python, "gpuopt.cli", "verify", "--backend=cpu", "--backend=triton"],
-                    ],
-                    150,
-                    interpreted,
-                ),
-                "tests": Stage(
-                    [[*pytest, "tests/backends/test_launches.py"]],
-                    150,
-                    {"GPUOPT_TEST_DEVICE": "cpu"},
-                ),
-                "sanitizer": Stage(
-                    [[*pytest, "tests/backends/test_sanitizers.py", "-k", "overrun"]], 150
-                ),
-            },
-            {"bench": Stage([[*perf, "--quick", "--only=ResNet|Sparse SGD|Momentum"]], 100)},
-            {"sweep": Stage([[*perf, "sweep", "--quick", "--backend=triton"]], 100, interpreted)},
-        ]
-    workers = f"-n{max(2, (os.cpu_count() or 2) // 2)}"
-    # torch's pooled memory would hide overruns from the sanitizer.
-    sanitize: Command = [
-        "compute-sanitizer",
-        "--error-exitcode=1",
-        "--report-api-errors=no",  # torch and CuPy probe with calls that may fail.
-        "--launch-timeout=0",
-        "--kernel-name=regex=update_|partial_norms|total_norm|prepare",
-    ]
-    exercise: Command = [*python, "tests.gpu.exercise"]
-    c_api = [*pytest, SOURCE / "tests/package/test_c_api.py", "-k", "cuda_example", "--noconftest"]
-    return [
-        {"build": Stage([_install("python")], 45)},
-        {
-            "verify": Stage(
-                [
-                    [*python, "gpuopt.cli", "info"],
-                    [*python, "gpuopt.cli", "verify", "--backend=cupy", "--backend=triton"],
-                ],
-                185,
-            ),
-            "tests": Stage(
-                [
-                    [
-                        *pytest,
-                        workers,
-                        "--dist=loadgroup",
-                        "-k",
-                        "on_gpu or on_triton or on_cupy or test_frameworks",
-                    ]
-                ],
-                185,
-            ),
-            "sanitizer": Stage(
-                [[*sanitize, f"--tool={tool}", *exercise] for tool in ("memcheck", "racecheck")],
-                185,
-                {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
-            ),
-            "c-api": Stage([c_api], 185, {"CUDAARCHS": "native", "GPUOPT_RUN_CUDA": "1"}),
-            "jax": Stage(
-                [
-                    _install("jax", "-Ccmake.define.GPUOPT_CUDA=ON"),
-                    [*pytest, "--noconftest", "tests/frontends/test_jax.py"],
-                ],
-                185,
-                {"CUDAARCHS": "native", "JAX_PLATFORMS": "cuda,cpu"},
-                "jax",
-            ),
-        },
-        # Otherwise the profiler stays attached, and slows the launches of later cases.
-        {"bench": Stage([[*perf, "--rounds=9"]], 90, {"TEARDOWN_CUPTI": "1"})},
-        {"sweep": Stage([[*perf, "sweep"]], 100)},
-        {"startup": Stage([[*perf, "startup"]], 45)},
-    ]
+    seconds: float = 0
 
 
 def _prepare_folder(folder: Path) -> None:
@@ -146,6 +39,22 @@ def _prepare_folder(folder: Path) -> None:
         shutil.copytree(SOURCE / name, folder / name)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(SOURCE / name, folder)
+    # The import hook of an editable install would win, though it may be stale and has no CUDA.
+    if any("gpuopt" in finder.__module__ for finder in sys.meta_path):
+        (folder / "sitecustomize.py").write_text(_HIDE_EDITABLE)
+
+
+def _environment(stage: Stage, device: str) -> dict[str, str]:
+    folder = WORK / stage.folder
+    own = {
+        "PYTHONUNBUFFERED": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")])),
+        "GPUOPT_TEST_DEVICE": device,
+        # Where the tests keep theirs, so that no stage compiles what an earlier one has.
+        "GPUOPT_CACHE_DIR": str(folder / "build" / "nvrtc"),
+        "TRITON_CACHE_DIR": str(SOURCE / "build" / "triton"),
+    }
+    return os.environ | own | stage.env
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -158,18 +67,17 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def _run(name: str, stage: Stage, out: Path, deadline: float) -> Outcome:
+def _run(name: str, stage: Stage, device: str, deadline: float) -> Outcome:
     start, status = time.monotonic(), "passed"
     deadline = min(deadline, start + stage.limit_s)
-    with (out / f"{name}.log").open("w") as log:
+    with (results(name) / "log").open("w") as log:
         for command in stage.commands:
             print("$", *command, file=log, flush=True)
-            env = os.environ | {"PYTHONUNBUFFERED": "1"} | stage.env
             try:
                 process = subprocess.Popen(
                     command,
                     cwd=WORK / stage.folder,
-                    env=env,
+                    env=_environment(stage, device),
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
@@ -180,7 +88,7 @@ def _run(name: str, stage: Stage, out: Path, deadline: float) -> Outcome:
                 status = "FAILED"
             except subprocess.TimeoutExpired:
                 _stop(process)
-                status = "OUT OF TIME: run this stage alone"
+                status = "OUT OF TIME" if status == "passed" else "FAILED, then OUT OF TIME"
                 break
     outcome = Outcome(status, time.monotonic() - start)
     print(f"{name}: {status} ({outcome.seconds:.0f} s)", flush=True)
@@ -188,20 +96,66 @@ def _run(name: str, stage: Stage, out: Path, deadline: float) -> Outcome:
 
 
 def _write_report(outcomes: dict[str, Outcome], device: str, out: Path) -> None:
+    """Into few files, which are easy to fetch from another machine."""
     title = "GPU check" if device == "cuda" else "Rehearsal on the CPU: nothing here ran on a GPU"
-    lines = [f"# {title}", "", "| Stage | Result | Seconds |", "|---|---|---|"]
-    lines += [
-        f"| {name} | {status} | {seconds:.0f} |" for name, (status, seconds) in outcomes.items()
-    ]
+    rows = [(name, status, f"{seconds:.0f}") for name, (status, seconds) in outcomes.items()]
+    lines, logs = [f"# {title}", "", markdown.table("Stage; Result; Seconds", rows)], []
     for name, outcome in outcomes.items():
-        figures, log = (
-            out / f"{name}.md",
-            (out / f"{name}.log").read_text(errors="replace").splitlines(),
-        )
-        lines += ["", f"## {name}", "", *([figures.read_text()] if figures.exists() else [])]
-        if not figures.exists() or outcome.status != "passed":
+        if not (results(name) / "log").exists():
+            continue
+        log = (results(name) / "log").read_text(errors="replace").splitlines()
+        logs += [f"==== {name} ====", *log]
+        figures = [file.read_text() for file in results(name).glob("*.md")]
+        lines += ["", f"## {name}", "", *figures]
+        if not figures or outcome.status != "passed":
             lines += ["```", *(log if name == "verify" else log[-_LOG_LINES_IN_REPORT:]), "```"]
+        for file in [*results(name).glob("*.json"), *results(name).glob("*.png")]:
+            shutil.copy(file, out / f"{name}{file.suffix}")
     (out / "report.md").write_text("\n".join(lines) + "\n")
+    (out / "log.txt").write_text("\n".join(logs) + "\n")
+
+
+def _phases(device: str, wanted: list[str], outcomes: dict[str, Outcome]) -> list[Phase]:
+    """A backend that failed its smoke test would take the other's figures down with it."""
+    working = [
+        name
+        for name in BACKENDS
+        if outcomes.get(f"smoke-{name}", Outcome("passed")).status == "passed"
+    ]
+    phases = gpu_stages.on_gpu(working or BACKENDS) if device == "cuda" else gpu_stages.rehearsal()
+    if not wanted:
+        return phases
+    return [
+        {n: s._replace(limit_s=3600) for n, s in phase.items() if s.essential or n in wanted}
+        for phase in phases
+    ]
+
+
+def _run_all(device: str, wanted: list[str], out: Path) -> dict[str, Outcome]:
+    deadline = time.monotonic() + (3600 if wanted else _DEADLINE_S)
+    planned = _phases(device, wanted, {})
+    outcomes = {name: Outcome("NOT RUN") for phase in planned for name in phase}
+    shutil.rmtree(WORK / "results", ignore_errors=True)
+    for name in outcomes:
+        results(name).mkdir(parents=True)
+        for suffix in (".json", ".png"):  # An earlier run's figures.
+            (out / f"{name}{suffix}").unlink(missing_ok=True)
+    for folder in {stage.folder for phase in planned for stage in phase.values()}:
+        _prepare_folder(WORK / folder)
+
+    for index in range(len(planned)):
+        phase = _phases(device, wanted, outcomes)[index]
+        with futures.ThreadPoolExecutor(max(1, len(phase))) as pool:
+            running = {pool.submit(_run, n, s, device, deadline): n for n, s in phase.items()}
+            outcomes |= dict.fromkeys(phase, Outcome("RUNNING"))
+            while running:
+                done, _ = futures.wait(running, _REPORT_EVERY_S, futures.FIRST_COMPLETED)
+                outcomes |= {running.pop(future): future.result() for future in done}
+                _write_report(outcomes, device, out)
+        hopeless = any(s.essential and outcomes[n].status != "passed" for n, s in phase.items())
+        if hopeless or time.monotonic() > deadline:
+            break
+    return outcomes
 
 
 def main() -> int:
@@ -212,34 +166,14 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=SOURCE / "build" / "gpu-report")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     arguments = parser.parse_args()
-    out = arguments.out.resolve()
-    phases = _phases(arguments.device, out)
-    names = [name for phase in phases for name in phase]
+    names = [name for phase in _phases(arguments.device, [], {}) for name in phase]
     if unknown := set(arguments.stages) - set(names):
         parser.error(f"no stage {', '.join(sorted(unknown))}: choose from {', '.join(names)}")
     if arguments.device == "cuda" and not shutil.which("nvidia-smi"):
         parser.error("no NVIDIA driver here (nvidia-smi is missing); DEVICE=cpu rehearses the flow")
-    if arguments.stages:
-        wanted = ("build", *arguments.stages)
-        phases = [
-            {n: s._replace(limit_s=3600) for n, s in phase.items() if n in wanted}
-            for phase in phases
-        ]
+    out = arguments.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    for folder in {stage.folder for phase in phases for stage in phase.values()}:
-        _prepare_folder(WORK / folder)
-
-    deadline = time.monotonic() + (3600 if arguments.stages else _DEADLINE_S)
-    outcomes: dict[str, Outcome] = {}
-    for phase in filter(None, phases):
-        for name in phase:
-            (out / f"{name}.md").unlink(missing_ok=True)  # An earlier run's figures.
-        with ThreadPoolExecutor(len(phase)) as pool:
-            running = {
-                name: pool.submit(_run, name, stage, out, deadline) for name, stage in phase.items()
-            }
-        outcomes |= {name: future.result() for name, future in running.items()}
-        _write_report(outcomes, arguments.device, out)
+    outcomes = _run_all(arguments.device, arguments.stages, out)
     print(f"Report: {out / 'report.md'}")
     return int(any(outcome.status != "passed" for outcome in outcomes.values()))
 
