@@ -7,7 +7,7 @@ to the careful path in admission.py.
 from collections.abc import Callable
 from typing import Any
 
-from gpuopt.arrays import Array
+from gpuopt.arrays import Array, Shape
 from gpuopt.backends import formulas
 from gpuopt.spec import table
 from gpuopt.state.entry import COUNT_DTYPE, Entry
@@ -35,7 +35,7 @@ class Template:
         self.binding = binding_of(param)
         self._product = param.rule.formula.product
         self.starts_at_zero = not any(slot.first_value for slot in param.rule.slots)
-        arrays = [(key, (), COUNT_DTYPE) for key in param.scalar_keys()]
+        arrays: list[tuple[str, Shape, str]] = [(k, (), COUNT_DTYPE) for k in param.scalar_keys()]
         arrays += [(buffer.key, shape, buffer.dtype) for buffer, shape in param.buffers()]
         self.makers: dict[str, Callable[[], Array]] = {
             key: param.library.zeros_maker(shape, dtype, param.view.device)
