@@ -20,6 +20,7 @@ from gpuopt.state.parameter import Group, Parameter
 # Shape, then the offsets of weight and gradient in their buffers: each takes another path.
 _TENSORS = (((33, 128), 0, 0), ((9, 128), 0, 1), ((3, 160), 3, 0))
 _SPARSE_ENTRIES = 7
+_IDLE_COLUMN = 5  # No gradient, and squares that have decayed to denormals.
 FORMAT_CLASSES = ("float64", "float32", "16-bit", "8-bit")
 _ARITHMETIC_TOLERANCE = {"float64": 1e-13, "float32": 4e-6}
 # Arithmetic that differs in its last bit can tip a stochastic rounding, but only rarely.
@@ -48,6 +49,7 @@ def _scratch_grad(
 ) -> Array:
     rows = _SPARSE_ENTRIES if variant.sparse else shape[0]
     values = rng.standard_normal((rows, shape[1])).astype(formats.numpy_dtype(variant.grad))
+    values[:, _IDLE_COLUMN] = 0
     placed = _placed(values, offset, library, device)
     if not variant.sparse:
         return placed
@@ -75,6 +77,8 @@ def _one_step(
         grads.append(_scratch_grad(variant, rng, shape, grad_offset, library, device))
         ranges = {slot.key: (-0.7, 0.7) if slot.signed else (1.0, 2.0) for slot in rule.slots}
         saved = {key: rng.uniform(*span, shape).astype(np.float32) for key, span in ranges.items()}
+        for slot in rule.slots:
+            saved[slot.key][:, _IDLE_COLUMN] = 0 if slot.signed else 1e-40
         if key := rule.formula.product:
             saved[key] = np.array(0.5)
         # Early and later counts, since a rule may change with them.

@@ -124,8 +124,9 @@ def sqrt(x: tl.tensor, V: tl.constexpr) -> tl.tensor:
         return tl.inline_asm_elementwise(
             "sqrt.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
         )
-    else:
-        return tl.sqrt_rn(x)
+    else:  # For AMD GPUs, Triton 3.6 compiles a root that makes NaN of a denormal.
+        tiny = x < 2.0**-96
+        return tl.sqrt_rn(x * tl.where(tiny, 2.0**32, 1.0)) * tl.where(tiny, 2.0**-16, 1.0)
 
 
 @triton.jit
