@@ -218,7 +218,13 @@ class TorchLibrary(Library):
         if torch._C._cuda_getDevice() == device.number:
             return torch.cuda.is_current_stream_capturing()
         with self.on(device):
-            return torch.cuda.is_current_stream_capturing()
+            capturing = torch.cuda.is_current_stream_capturing()
+        if not capturing and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"A CUDA graph is being captured on another GPU, and would miss the step on "
+                f"{device}: capture an optimizer for each GPU, with that GPU current"
+            )
+        return capturing
 
     def upload(self, data: bytes, device: Device) -> tuple[Array, object]:
         if device == CPU:

@@ -8,6 +8,7 @@ import torch
 
 import gpuopt
 from gpuopt import arrays, backends
+from gpuopt.arrays.base import CUDA
 from gpuopt.backends.gpu import GpuEngine
 from gpuopt.dispatch import verify
 from tests.support.runs import params_of, randn, run, set_grads, snapshot
@@ -154,3 +155,20 @@ def test_auto_prefers_cupy_for_8bit_state_and_triton_otherwise(monkeypatch, miss
         chosen
         == {None: ["triton", "cupy"], "triton": ["cupy"] * 2, "cupy": ["triton"] * 2}[missing]
     )
+
+
+def test_a_capture_on_another_gpu_is_refused(monkeypatch):
+    library, current = arrays.named("torch"), [0]
+
+    @contextlib.contextmanager
+    def on(device):
+        current.append(device.number)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(library, "on", on)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: current[-1], raising=False)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: current[-1] == 0)
+    assert library.is_capturing(arrays.Device(CUDA, 0))
+    with pytest.raises(RuntimeError, match="would miss the step on cuda:1"):
+        library.is_capturing(arrays.Device(CUDA, 1))
