@@ -76,6 +76,8 @@ class CupyLibrary(Library):
             host = np.frombuffer(cupy.cuda.alloc_pinned_memory(8), np.int64, 1).reshape(())
             count.get(out=host, blocking=False)
             copied = cupy.cuda.get_current_stream().record()
+        # As CuPy's own uploads do: if we let go first, the copy would land in a reused buffer.
+        cupy.cuda.pinned_memory._add_to_watch_list(copied, host)
         return lambda: int(host) if copied.done else None
 
     def is_capturing(self, device: Device) -> bool:
