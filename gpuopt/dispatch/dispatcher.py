@@ -39,7 +39,10 @@ class Dispatcher:
     @property
     def skipped_steps(self) -> Array:
         counts = [skipped for _, skipped in self.runner.status.values()]
-        return sum(arrays.copy_beside(count, counts[0]) for count in counts)
+        if not counts:
+            return 0
+        with arrays.library_of(counts[0]).on(next(iter(self.runner.status))):
+            return sum(arrays.copy_beside(count, counts[0]) for count in counts)
 
     def step(self, request: Request, options: Options) -> None:
         first = arrays.library_for(request.params[0].__class__) if request.params else None
