@@ -69,10 +69,15 @@ class Dispatcher:
         for engine, other in crossings:
             other.wait(engine.device)
         self._last_norm = self._norm(engines, request) if options.max_grad_norm else None
+
+        def before_write_back() -> None:
+            if update_matrices:
+                update_matrices()
+            for engine, _ in crossings:
+                engine.library.wait(engine.device)
+
         with SignalsDeferred():
-            self.runner.write(loaded, update_matrices)
-        for engine, _ in crossings:
-            engine.library.wait(engine.device)
+            self.runner.write(loaded, before_write_back)
         if engines and (options.max_grad_norm or request.is_scaled):
             device = engines[0].device
             if not loaded.jobs[device].capturing:

@@ -92,7 +92,7 @@ class Runner:
         return self.status[device]
 
     def write(self, loaded: Loaded, then: Callable[[], None] | None = None) -> None:
-        """With clipping, `global_norm` must have run. `then` updates the deferred tensors."""
+        """With clipping, `global_norm` must have run. `then` precedes the write-backs."""
         for position, entry in loaded.work.new_entries.items():
             replace_entry(loaded.request.entry_of(position), entry)
         self._mark_written(loaded.request, loaded.work)
