@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from gpuopt.arrays import Array, Device, Library
+from gpuopt.arrays.base import ROCM
 from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Backend, Engine, Job, Plan
 from gpuopt.backends.settings import SettingsPacker
@@ -132,6 +133,10 @@ class GpuEngine(Engine):
         resident.revision = -1
         blob, resident.row_count, resident.partial_count, batches = plan.tables.contents(plan.table)
         resident.batches = [Batch._make((_variant(*codes), *rest)) for codes, *rest in batches]
+        # HIP counts a grid's threads in 32 bits. Only sparse rows can need so many blocks.
+        most = 2**32 // (32 * self._backend.tuning.warps)
+        if self.device.kind == ROCM and any(b.chunk_count >= most for b in resident.batches):
+            raise ValueError(f"an AMD GPU cannot update {most:,} or more sparse rows in one step")
         present = {batch.variant.formula for batch in resident.batches}
         resident.prepare = Prepare(tuple(sorted(present, key=formulas.INDEX.__getitem__)))
         self._upload(resident, "rows", blob)
