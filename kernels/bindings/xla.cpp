@@ -27,8 +27,14 @@ gpuopt_dtype dtype_of(const ffi::AnyBuffer& buffer) {
   }
 }
 
+// On a GPU an empty buffer is null, which to the C API would mean that there is no such array.
+void* address_of(const ffi::AnyBuffer& buffer) {
+  alignas(16) static char never_read;
+  return buffer.size_bytes() ? buffer.untyped_data() : &never_read;
+}
+
 gpuopt_number number_in(const ffi::AnyBuffer& buffer) {
-  return {buffer.untyped_data(), dtype_of(buffer)};
+  return {address_of(buffer), dtype_of(buffer)};
 }
 
 gpuopt_tensor with_gradient(const ffi::AnyBuffer& grad) {
@@ -36,7 +42,7 @@ gpuopt_tensor with_gradient(const ffi::AnyBuffer& grad) {
       grad.element_type() == ffi::DataType::C64 || grad.element_type() == ffi::DataType::C128;
   gpuopt_tensor tensor{};
   tensor.size = grad.element_count() * (complex ? 2 : 1);
-  tensor.grad = grad.untyped_data();
+  tensor.grad = address_of(grad);
   tensor.grad_dtype = dtype_of(grad);
   return tensor;
 }
