@@ -57,6 +57,13 @@ def test_a_fault_in_the_cuda_source_shows(tmp_path, file, right, wrong, report):
     assert report in report_of(fault, PTX_REVERSE="0")
 
 
+@pytest.mark.parametrize("state", ["bfloat16", "uint8"])
+def test_tritons_paired_arithmetic_for_blackwell_agrees_with_numpy(state):
+    setup = "from tests.support.ptx import drivers; drivers.CAPABILITY, backend = 100, 'triton'"
+    narrow = VERIFY_ONE_VARIANT.replace('"float32", False', f'"{state}", False')
+    assert python("-c", setup + narrow.replace("float32", "bfloat16")).stdout == "None\n"
+
+
 def test_tritons_branches_for_amd_agree_with_numpy_in_the_interpreter():
     verified = python(
         "-m", "gpuopt.cli", "verify", "--backend=triton", env={"TRITON_INTERPRET": "1"}
