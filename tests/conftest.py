@@ -22,8 +22,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These need real hardware, so elsewhere they are not collected. The rest of gpu/ is rehearsed.
-collect_ignore = [] if targets.HAS_GPU else ["gpu/test_on_gpu.py", "gpu/test_nccl.py"]
+# This needs real hardware, so elsewhere it is not collected. The rest of gpu/ is rehearsed.
+collect_ignore = [] if targets.HAS_GPU else ["gpu/test_on_gpu.py"]
 
 
 def pytest_report_header():

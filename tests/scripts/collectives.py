@@ -1,0 +1,38 @@
+"""Our collectives on any number of ranks. With only one, an optimizer would never call them."""
+
+import torch
+import torch.distributed as dist
+
+from gpuopt.optim import distributed
+from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
+from gpuopt.optim.muon.iteration import Recipe
+from gpuopt.optim.muon.matrices import Cut, Stack
+from tests.support import ranks
+
+
+def norms_combine(device, folder):
+    group = dist.group.WORLD
+    for place in (device, "cpu"):
+        norm = torch.full((), 3.0, dtype=torch.float64, device=place)
+        distributed._combine([(group, distributed.meeting_device(group))], norm, None)
+        assert norm == (9 * group.size()) ** 0.5
+
+
+def shards_reach_their_owner_and_return(device, folder):
+    group, rank, world = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
+    check_ranks_agree(group, ["matrix"], torch.device(device))
+    stack = Stack(0, 0, 1, Recipe(2 * world, 8, (), 0, 1), Cut(group, True, (2,) * world))
+    exchange = Exchange(group, [[stack], *[[]] * (world - 1)])
+    matrix = torch.arange(stack.size, dtype=torch.float32, device=device)
+    own = matrix.chunk(world)[rank]
+    shards, whole = own.half(), torch.zeros(stack.size * (rank == 0), device=device)
+    exchange.gather(shards, received := whole.half(), whole)
+    assert rank or whole.equal(matrix)
+    exchange.scatter(-whole, received, shards)
+    assert shards.float().equal(-own)
+
+
+CHECKS = [norms_combine, shards_reach_their_owner_and_return]
+
+if __name__ == "__main__":
+    ranks.main(lambda world, device: CHECKS)
