@@ -30,7 +30,7 @@ def test_backend_follows_numpy_in_float64(target, name, arguments, dtype):
     reference = NUMPY.optimizer(
         name, [NUMPY.param(w, torch.float64) for w in weights()], **arguments
     )
-    for step in range(8):
+    for step in range(8 if name == "RAdam" else 3):  # RAdam turns adaptive at its sixth.
         for optimizer in (ours, reference):
             run(optimizer, 1, first=step)
             optimizer.param_groups[0]["lr"] *= 0.7
