@@ -101,7 +101,7 @@ class Code(NamedTuple):
         widest = max(map(average_width, self.loops()))
         loops = (loop for loop in self.loops() if average_width(loop) == widest)
         paths = map(_shortest_path, loops)
-        return min(paths, key=lambda path: len(path) / sum(i.access_bits for i in path))
+        return min(paths, key=lambda path: len(path) / (sum(i.access_bits for i in path) or 1))
 
 
 def _shortest_path(loop: list[Instruction]) -> list[Instruction]:
