@@ -13,6 +13,7 @@ import numpy as np
 
 from gpuopt.errors import ArrayValueError
 from gpuopt.spec.rule import (
+    Coding,
     Formula,
     Number,
     Rule,
@@ -44,11 +45,11 @@ Kernel = int  # A rule that 0.1.0 pickled holds a cached number of this type.
 
 Examples: TypeAlias = tuple[dict[str, Any], ...]
 
-_MOMENTUM = Slot("momentum_buffer", signed=True)
-_VELOCITY = Slot("velocity", signed=True)
-_SQUARE_AVG = Slot("square_avg", signed=False)
-_EXP_AVG = Slot("exp_avg", signed=True)
-_EXP_AVG_SQ = Slot("exp_avg_sq", signed=False)
+_MOMENTUM = Slot("momentum_buffer", Coding.SIGNED)
+_VELOCITY = Slot("velocity", Coding.SIGNED)
+_SQUARE_AVG = Slot("square_avg", Coding.NON_NEGATIVE)
+_EXP_AVG = Slot("exp_avg", Coding.SIGNED)
+_EXP_AVG_SQ = Slot("exp_avg_sq", Coding.NON_NEGATIVE)
 
 
 def _root(square: Values, eps: float, eps_inside: bool) -> Any:
@@ -127,7 +128,9 @@ class Adagrad(Rule):
     eps_inside_sqrt: bool = False
     decoupled_weight_decay: bool = False
 
-    formulas = (Formula("Adagrad", (Slot("sum", signed=False),), sparse=Traversal.TOUCHED_ROWS),)
+    formulas = (
+        Formula("Adagrad", (Slot("sum", Coding.NON_NEGATIVE),), sparse=Traversal.TOUCHED_ROWS),
+    )
     examples = ({"lr": 0.3, "lr_decay": 0.1, "eps": 0.01},)
     accepts_sparse = True
 
@@ -160,7 +163,7 @@ class Adadelta(Rule):
     maximize: bool = False
     decoupled_weight_decay: bool = False
 
-    formulas = (Formula("Adadelta", (_SQUARE_AVG, Slot("acc_delta", signed=False))),)
+    formulas = (Formula("Adadelta", (_SQUARE_AVG, Slot("acc_delta", Coding.NON_NEGATIVE))),)
     examples = ({"lr": 0.5, "rho": 0.7, "eps": 0.01, "weight_decay": 0.1},)
 
     @property
@@ -177,7 +180,7 @@ class Adadelta(Rule):
 
 _GRAD_AVG = Slot(
     "grad_avg",
-    signed=True,
+    Coding.SIGNED,
     narrowest="float32",
     refusal="centered RMSprop, which subtracts two moments and would go NaN: use 'float32'",
 )
@@ -239,7 +242,7 @@ class RMSprop(Rule):
 
 _MAX_EXP_AVG_SQ = Slot(
     "max_exp_avg_sq",
-    signed=False,
+    Coding.NON_NEGATIVE,
     narrowest="bfloat16",
     refusal="amsgrad=True, which would keep the peaks of the rounding noise: use 'bfloat16', or "
     "amsgrad='inplace'",
@@ -368,7 +371,7 @@ class Lion(Rule):
 
 _EXP_INF = Slot(
     "exp_inf",
-    signed=False,
+    Coding.NON_NEGATIVE,
     narrowest="bfloat16",
     refusal="Adamax, which would keep the peaks of the rounding noise: use 'bfloat16'",
 )
@@ -485,7 +488,8 @@ class MuonMomentum(Rule):
     nesterov: bool = True
     maximize: bool = False
 
-    formulas = (Formula("Muon", (_MOMENTUM,), overwrites=True),)
+    # The iteration magnifies any noise in the momentum, and linear codes have a third as much.
+    formulas = (Formula("Muon", (Slot("momentum_buffer", Coding.LINEAR),), overwrites=True),)
     examples = ({"momentum": 0.7},)
     decoupled_weight_decay = True
     needs_count = False

@@ -59,26 +59,30 @@ GPUOPT_INLINE F choose_fp16_master(U weight, F copy) {
 }
 
 // Turns two codes, each in the high byte of a 16-bit half, into fp16, whose subnormals and NaN
-// the hardware decodes for free. Multiply the values by `scale_of_halves`.
+// the hardware decodes for free. `scaled` finishes the values.
 template <class U>
-GPUOPT_INLINE U codes_as_halves(U pairs, bool is_signed) {
-  if (!is_signed) return pairs >> 1;
+GPUOPT_INLINE U codes_as_halves(U pairs, Coding coding) {
+  if (coding == kNonNegative) return pairs >> 1;
+  if (coding == kLinear) {  // As subnormals. Only 127 carries, and that fills the exponent.
+    const U steps = (pairs >> 5) & 0x03F803F8u;
+    return steps | ((steps + 0x00080008u) & 0x04000400u) * 31u | (pairs & 0x80008000u);
+  }
   const U magnitudes = (pairs >> 1) & 0x3F803F80u;
   const U non_finite = (magnitudes + 0x04000400u) & 0x40004000u;
   return magnitudes | non_finite | (pairs & 0x80008000u);
 }
 
-template <class U>
-GPUOPT_INLINE auto scale_of_halves(U scale) {
-  return lanes::from_bits((scale + 15u) << 23);
+template <class F, class U>
+GPUOPT_INLINE F scaled(F half, U scale, Coding coding) {
+  return (coding == kLinear ? half * 0x1p14f : half) * lanes::from_bits((scale + 15u) << 23);
 }
 
 // Which byte of a word `encode_8bit` leaves a code in. At the top, a sign needs no shift.
-GPUOPT_CONSTEXPR int code_byte(bool is_signed) { return is_signed ? 3 : 0; }
+GPUOPT_CONSTEXPR int code_byte(Coding coding) { return coding == kNonNegative ? 0 : 3; }
 
 template <class U>
-GPUOPT_INLINE U scale_of_peak(bool is_signed, U peak_bits) {
-  const u32 top_exponent = is_signed ? 14 : 30;
+GPUOPT_INLINE U scale_of_peak(Coding coding, U peak_bits) {
+  const u32 top_exponent = coding == kNonNegative ? 30 : 14;
   constexpr u32 kSmallestScale = 16;  // Keeps decoded values clear of fp32's denormals.
   const U exponent = (peak_bits + 0xFFFFFu) >> 23;  // Once rounded up to a code's three bits.
   return lanes::max(exponent, U{} + (top_exponent + kSmallestScale)) - top_exponent;
@@ -93,17 +97,21 @@ GPUOPT_INLINE auto inverse_of_scale(U scale) {
 // `magnitude` is the bits of |x|, which must be in range. A positive value keeps code 1 at least,
 // so that a second moment never becomes a zero divisor.
 template <class F, class U>
-GPUOPT_INLINE U code_of(bool is_signed, F x, U magnitude, F inverse, U noise) {
+GPUOPT_INLINE U code_of(Coding coding, F x, U magnitude, F inverse, U noise) {
+  const F y = lanes::from_bits(magnitude) * inverse;
+  const U sign = lanes::bits(x) & kSignBit;
+  // Above 2^15, bits 16 to 22 count steps of 2^8.
+  if (coding == kLinear) return (lanes::bits(y + 0x1p15f) + (noise >> 16)) << 8 | sign;
   // The code lies in bits 20 to 27, and the noise goes in below it.
-  const U rounded = even_out_subnormals(lanes::from_bits(magnitude) * inverse, 2.f) + (noise >> 12);
-  if (is_signed) return (rounded << 4) | (lanes::bits(x) & kSignBit);
+  const U rounded = even_out_subnormals(y, 2.f) + (noise >> 12);
+  if (coding == kSigned) return rounded << 4 | sign;
   return lanes::max((rounded - 0x40000000u) >> 20, lanes::min(magnitude, U{} + 1u));
 }
 
 // Encodes the caller's part of one block, and returns the scale. `block_max` takes a maximum
 // across all holders of the block.
 template <int N, class F, class U, class BlockMax>
-GPUOPT_INLINE U encode_8bit(bool is_signed, const F (&x)[N], const U (&noise)[N], U (&codes)[N],
+GPUOPT_INLINE U encode_8bit(Coding coding, const F (&x)[N], const U (&noise)[N], U (&codes)[N],
                             BlockMax block_max) {
   U magnitude[N], peak{};
   GPUOPT_UNROLL
@@ -118,15 +126,14 @@ GPUOPT_INLINE U encode_8bit(bool is_signed, const F (&x)[N], const U (&noise)[N]
     for (int j = 0; j < N; ++j)
       peak = magnitude[j] <= kLargestIn8Bit ? lanes::max(peak, magnitude[j]) : peak;
   }
-  const U scale = scale_of_peak(is_signed, block_max(peak));
+  const U scale = scale_of_peak(coding, block_max(peak));
   const F inverse = inverse_of_scale(scale);
   GPUOPT_UNROLL
-  for (int j = 0; j < N; ++j) codes[j] = code_of(is_signed, x[j], magnitude[j], inverse, noise[j]);
+  for (int j = 0; j < N; ++j) codes[j] = code_of(coding, x[j], magnitude[j], inverse, noise[j]);
   if (__builtin_expect(overflows, 0)) {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j)
-      codes[j] =
-          magnitude[j] <= kLargestIn8Bit ? codes[j] : U{} + (0xFFu << 8 * code_byte(is_signed));
+      codes[j] = magnitude[j] <= kLargestIn8Bit ? codes[j] : U{} + (0xFFu << 8 * code_byte(coding));
   }
   return scale;
 }

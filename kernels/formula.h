@@ -62,20 +62,18 @@ namespace formulas {
 template <class T>
 using State = T[kMaxSlots];
 
-enum Sign { kNonNegative, kSigned };
-
 // A formula's arrays of state, and the narrowest format that they tolerate.
-template <Dtype kNarrowest, Sign... kSigns>
+template <Dtype kNarrowest, Coding... kCodings>
 struct Slots {
-  static constexpr int kSlots = sizeof...(kSigns);
+  static constexpr int kSlots = sizeof...(kCodings);
   static constexpr Dtype kNarrowestState = kNarrowest;
   static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
   static constexpr bool kHasProduct = false;
   static constexpr bool kOverwrites = false;  // The result of `update` replaces the weight, unread.
 
-  static GPUOPT_CONSTEXPR bool is_signed(int slot) {
-    constexpr Sign signs[kMaxSlots] = {kSigns...};
-    return signs[slot] == kSigned;
+  static GPUOPT_CONSTEXPR Coding coding(int slot) {
+    constexpr Coding codings[kMaxSlots] = {kCodings...};
+    return codings[slot];
   }
   static GPUOPT_CONSTEXPR bool accepts(Dtype state) { return accepts_state(kNarrowest, state); }
 };

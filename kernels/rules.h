@@ -326,17 +326,23 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
 };
 
 // Muon's first pass, whose "weight" is a workspace. Its second pass is Sgd.
-struct Muon : Momentum {
+struct Muon : Slots<Dtype::kUint8, kLinear> {
   static constexpr const char* kName = "Muon";
-  static constexpr Traversal kSparse = Traversal::kDense;
   static constexpr bool kOverwrites = true;
   struct Numbers {
     double momentum, nesterov;
   };
+  template <class T>
+  using Own = Momentum::Own<T>;
 
   static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
     step.alternative = n.nesterov;
     return {n.momentum, 1 - n.momentum};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
+    return Momentum::update(g, state, c, mode);
   }
 };
 

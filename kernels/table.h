@@ -55,6 +55,9 @@ GPUOPT_CONSTEXPR int bytes_of(Dtype dtype) {
 // although the gradient is sparse.
 enum class Traversal : i32 { kDense, kTouchedRows, kEveryRow };
 
+// What a slot's 8-bit codes mean. Linear codes are signed too.
+enum Coding { kNonNegative, kSigned, kLinear };
+
 constexpr int kMaxSlots = 3;
 constexpr int kMaxScaledSlots = 2;  // No formula with three slots accepts 8-bit state.
 constexpr int kScaleBlock = 32;

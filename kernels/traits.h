@@ -11,7 +11,7 @@ namespace gpuopt {
 struct Traits {
   const char* name;
   int slots;
-  bool is_signed[kMaxSlots];
+  Coding codings[kMaxSlots];
   Dtype narrowest_state;
   Traversal sparse;
   bool has_product;

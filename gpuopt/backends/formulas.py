@@ -5,10 +5,10 @@ from gpuopt.spec import formats, table
 from gpuopt.spec.rule import Formula
 
 
-def _traits(formula: Formula) -> tuple[list[bool], int, int, bool]:
+def _traits(formula: Formula) -> tuple[list[int], int, int, bool]:
     narrowest = formats.storage_of(formats.narrowest_state(formula.slots))
-    signs = [slot.signed for slot in formula.slots]
-    return signs, table.dtype_code(narrowest), formula.sparse, formula.product is not None
+    codings: list[int] = [slot.coding for slot in formula.slots]
+    return codings, table.dtype_code(narrowest), formula.sparse, formula.product is not None
 
 
 def _in_native_order() -> list[Formula]:

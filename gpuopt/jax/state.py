@@ -80,7 +80,7 @@ def _first_values(rule: Rule, format: Format) -> dict[str, Any]:
         value = slot.first_value
         if value and format.state == EIGHT_BIT:
             as_array = np.array([value], np.float32)
-            code, scale = encodings.encode_8bit(as_array, slot.signed, encodings.HALFWAY)
+            code, scale = encodings.encode_8bit(as_array, slot.coding, encodings.HALFWAY)
             fills |= {formats.codes_key(slot): code[0], formats.scales_key(slot): scale[0]}
         elif value:
             fills[slot.key] = complex(value, value) if format.weight in formats.COMPLEX else value

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, numpy_dtype
+from gpuopt.spec.rule import Coding
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.uint32]
@@ -106,8 +107,9 @@ def master_values(weight: NDArray[Any], entry: Mapping[str, NDArray[Any]]) -> ND
     return weight.astype(np.float32 if weight.itemsize == 2 else weight.dtype)
 
 
-def encode_8bit(x: Floats, signed: bool, random: Words) -> tuple[Bytes, Bytes]:
+def encode_8bit(x: Floats, coding: Coding, random: Words) -> tuple[Bytes, Bytes]:
     """The codes and block scales of a flat array."""
+    signed = coding is not Coding.NON_NEGATIVE
     finite = np.abs(x) <= 1.875 * 2.0**126
     y = np.where(finite, np.abs(x), 0).astype(np.float64)
     peaks = np.pad(y, (0, -y.size % SCALE_BLOCK)).reshape(-1, SCALE_BLOCK).max(axis=1)
@@ -115,15 +117,24 @@ def encode_8bit(x: Floats, signed: bool, random: Words) -> tuple[Bytes, Bytes]:
     exponent = exponent - 1 + (2 * fraction > 1.875)  # Of the peak, once rounded up.
     scales = np.where(peaks > 0, exponent + 127 - (14 if signed else 30), 0)
     scales = np.maximum(scales, _SMALLEST_SCALE)
-    codes = _round_small_float(np.ldexp(y, 126 - scales.repeat(SCALE_BLOCK)[: y.size]), 3, random)
+    y_scaled = np.ldexp(y, 126 - scales.repeat(SCALE_BLOCK)[: y.size])
+    if coding is Coding.LINEAR:  # A step is 2^7 of these units, and has 16 fraction bits.
+        codes = (np.rint(y_scaled * 2**9).astype(np.int64) + (random >> 16)) >> 16
+    else:
+        codes = _round_small_float(y_scaled, 3, random)
     codes = codes + 0x80 * np.signbit(x) if signed else np.maximum(codes, y > 0)
     return np.where(finite, codes, _NON_FINITE_CODE).astype(np.uint8), scales.astype(np.uint8)
 
 
-def decode_8bit(codes: Bytes, scales: Bytes, signed: bool) -> Floats:
-    top = 15 if signed else 31
-    exponent, mantissa = ((codes >> 3) & top).astype(np.int32), (codes & 7) / 8
-    y = np.where(exponent == 0, 2 * mantissa, np.ldexp(1 + mantissa, exponent))
+def decode_8bit(codes: Bytes, scales: Bytes, coding: Coding) -> Floats:
+    signed = coding is not Coding.NON_NEGATIVE
+    if coding is Coding.LINEAR:
+        y, non_finite = (codes & 127) * 2.0**8, (codes & 127) == 127
+    else:
+        top = 15 if signed else 31
+        exponent, mantissa = ((codes >> 3) & top).astype(np.int32), (codes & 7) / 8
+        y = np.where(exponent == 0, 2 * mantissa, np.ldexp(1 + mantissa, exponent))
+        non_finite = exponent == top
     scale = scales.repeat(SCALE_BLOCK)[: codes.size].astype(np.int32)
-    y = np.where(exponent == top, np.nan, np.ldexp(y, scale - 127))
+    y = np.where(non_finite, np.nan, np.ldexp(y, scale - 127))
     return np.where(signed & (codes >= 0x80), -y, y).astype(np.float32)

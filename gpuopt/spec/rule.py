@@ -28,14 +28,26 @@ class Traversal(enum.IntEnum):
     EVERY_ROW = 2  # All rows, though the gradient is sparse.
 
 
+class Coding(enum.IntEnum):
+    """What a slot's 8-bit codes mean. docs/formats.md specifies each."""
+
+    NON_NEGATIVE = 0
+    SIGNED = 1
+    LINEAR = 2  # Signed too. Finer near a block's peak, and coarser far below it.
+
+
 class Slot(NamedTuple):
     """One array of state, shaped like its parameter."""
 
     key: str
-    signed: bool
+    coding: Coding
     narrowest: str = "8bit"  # The narrowest `state_dtype` that it tolerates,
     refusal: str = ""  # and what to say of a narrower one.
     first_value: float = 0
+
+    @property
+    def signed(self) -> bool:
+        return self.coding is not Coding.NON_NEGATIVE
 
 
 @dataclass(frozen=True, eq=False)

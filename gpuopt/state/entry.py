@@ -232,7 +232,7 @@ def _converted_slots(param: Parameter, old: Mapping[str, Any]) -> dict[str, NDAr
         if in_8bit:
             flat = values.astype(np.float32).reshape(-1)
             found[codes], found[scales] = encodings.encode_8bit(
-                flat, slot.signed, encodings.HALFWAY
+                flat, slot.coding, encodings.HALFWAY
             )
         else:
             found[slot.key] = values
@@ -253,6 +253,6 @@ def slot_values(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> NDArr
     scales = host_part(
         param, entry, formats.scales_key(slot), formats.scales_shape(param.shape), as_bytes=True
     )
-    return encodings.decode_8bit(codes.reshape(-1), scales.reshape(-1), slot.signed).reshape(
+    return encodings.decode_8bit(codes.reshape(-1), scales.reshape(-1), slot.coding).reshape(
         codes.shape
     )

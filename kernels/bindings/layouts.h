@@ -9,14 +9,15 @@
 
 namespace gpuopt::python {
 
-// For each formula: (name, (its slots' signs, narrowest state, sparse traversal, has a product)).
+// For each formula: (name, (its slots' codings, narrowest state, sparse traversal, has a product)).
 inline nanobind::list describe_formulas() {
   nanobind::list formulas;
   for (const Traits& t : all_traits()) {
-    nanobind::list signs;
-    for (int k = 0; k < t.slots; ++k) signs.append(t.is_signed[k]);
+    nanobind::list codings;
+    for (int k = 0; k < t.slots; ++k) codings.append(int(t.codings[k]));
     formulas.append(nanobind::make_tuple(
-        t.name, nanobind::make_tuple(signs, int(t.narrowest_state), int(t.sparse), t.has_product)));
+        t.name,
+        nanobind::make_tuple(codings, int(t.narrowest_state), int(t.sparse), t.has_product)));
   }
   return formulas;
 }

@@ -14,12 +14,12 @@ constexpr int kTileBlocks = lanes::kWidth;
 template <class V>
 using Tile = Pair<V>[kTileBlocks][kPairsPerBlock];
 
-GPUOPT_INLINE Pair<Floats> load_codes(const char* codes, u8 scale, bool is_signed) {
-  const Words pairs = codes_as_halves(lanes::unzip_bytes(codes), is_signed);
+GPUOPT_INLINE Pair<Floats> load_codes(const char* codes, u8 scale, Coding coding) {
+  const Words pairs = codes_as_halves(lanes::unzip_bytes(codes), coding);
   Shorts halves[2];
   __builtin_memcpy(halves, &pairs, sizeof halves);
-  const Floats factor = scale_of_halves(Words{} + scale);
-  return {lanes::from_half(halves[0]) * factor, lanes::from_half(halves[1]) * factor};
+  return {scaled(lanes::from_half(halves[0]), Words{} + scale, coding),
+          scaled(lanes::from_half(halves[1]), Words{} + scale, coding)};
 }
 
 GPUOPT_INLINE Words magnitude_of(Floats x) { return lanes::bits(x) & ~kSignBit; }
@@ -47,20 +47,20 @@ class CodeTile {
 
   // `value` picks the noise, as in noise.h.
   GPUOPT_INLINE void store(char* codes, u8* scales, int blocks, const Tile<Words>& draws, int value,
-                           bool is_signed) {
+                           Coding coding) {
     for (int block = blocks; block < kTileBlocks; ++block) peaks_[block] = Words{};
     Words peaks = max_of_each<kTileBlocks>(peaks_);
     const bool overflows = lanes::any_above(peaks, kLargestIn8Bit);
     if (__builtin_expect(overflows, 0)) peaks = peaks_in_range(blocks);
-    const Words scale = scale_of_peak(is_signed, peaks);
+    const Words scale = scale_of_peak(coding, peaks);
     const Floats inverses = inverse_of_scale(scale);
     for (int block = 0; block < blocks; ++block) {
       scales[block] = u8(scale[block]);
       const Floats inverse = inverses[block] - Floats{};
       const auto code = [&](Floats x, Words drawn) __attribute__((always_inline)) {
         const Words magnitude = magnitude_of(x);
-        const Words found = code_of(is_signed, x, magnitude, inverse, noise(drawn, value)) >>
-                            8 * code_byte(is_signed);
+        const Words found =
+            code_of(coding, x, magnitude, inverse, noise(drawn, value)) >> 8 * code_byte(coding);
         if (__builtin_expect(overflows, 0))
           return magnitude <= kLargestIn8Bit ? found : Words{} + 0xFFu;
         return found;

@@ -47,7 +47,7 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       GPUOPT_UNROLL
       for (int k = 0; k < F::kSlots; ++k) {
         const Pair<Floats> s =
-            in_codes ? load_codes(span.slots[k] + first, span.scales[k][block], F::is_signed(k))
+            in_codes ? load_codes(span.slots[k] + first, span.scales[k][block], F::coding(k))
                      : load_pair(span.slots[k] + first * state_bytes, plain_state);
         even[k] = s.even, odd[k] = s.odd;
       }
@@ -77,7 +77,7 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
     GPUOPT_UNROLL
     for (int k = 0; k < F::kSlots; ++k)
       codes[k].store(span.slots[k] + tile * kScaleBlock, span.scales[k] + tile, in_tile + 1, drawn,
-                     1 + k, F::is_signed(k));
+                     1 + k, F::coding(k));
   }
 }
 

@@ -58,17 +58,18 @@ GPUOPT_INLINE u32 four_codes(bool is_signed, const u32* words) {
 
 // Returns the scale. The whole warp must call this.
 template <int N>
-GPUOPT_INLINE u32 encode_codes(bool is_signed, const float (&x)[N], const u32 (&noise)[N],
+GPUOPT_INLINE u32 encode_codes(Coding coding, const float (&x)[N], const u32 (&noise)[N],
                                Pack<1, N>& pack) {
   constexpr MaxOfHolders<kScaleBlock / N> block_max{};
+  const bool is_signed = coding != kNonNegative;
   u32 words[N];
   if constexpr (N % 4 == 0) {
     // A GPU multiplies denormals at full speed. Scaled by 2^-scale, a value has its code in bits 20
     // to 27, and the format's subnormals are fp32's own. Up to this peak, that factor is a float.
     constexpr u32 kLargestPeak = 0x50800000u;  // 2^34
-    const u32 peak = block_max(peak_of(is_signed, x));
-    if (__builtin_expect(!__any_sync(kWholeWarp, peak > kLargestPeak), 1)) {
-      const u32 scale = scale_of_peak(is_signed, peak);
+    const u32 peak = coding == kLinear ? 0 : block_max(peak_of(is_signed, x));
+    if (__builtin_expect(coding != kLinear && !__any_sync(kWholeWarp, peak > kLargestPeak), 1)) {
+      const u32 scale = scale_of_peak(coding, peak);
       const float factor = inverse_of_scale(scale) * 0x1p-127f;
       GPUOPT_UNROLL
       for (int j = 0; j < N; ++j) {
@@ -80,9 +81,9 @@ GPUOPT_INLINE u32 encode_codes(bool is_signed, const float (&x)[N], const u32 (&
       return scale;
     }
   }
-  const u32 scale = encode_8bit(is_signed, x, noise, words, block_max);
+  const u32 scale = encode_8bit(coding, x, noise, words, block_max);
   GPUOPT_UNROLL
-  for (int j = 0; j < N; ++j) pack.set(j, words[j], code_byte(is_signed));
+  for (int j = 0; j < N; ++j) pack.set(j, words[j], code_byte(coding));
   return scale;
 }
 

@@ -122,8 +122,8 @@ class Elements {
     if constexpr (kScaled) {
       // Bytes 0 and 1 of the word, or 2 and 3, each go to the top of a 16-bit half.
       const u32 pair = __byte_perm(slots_[k].words[j / 4], 0, j % 4 < 2 ? 0x1404 : 0x3424);
-      const u32 halves = codes_as_halves(pair, V::Formula::is_signed(k));
-      return lanes::from_half(halves, j % 2) * scale_of_halves(scales_[k]);
+      const u32 halves = codes_as_halves(pair, V::Formula::coding(k));
+      return scaled(lanes::from_half(halves, j % 2), scales_[k], V::Formula::coding(k));
     } else {
       return decode<V::kState, N>(slots_[k], j);
     }
@@ -136,7 +136,7 @@ class Elements {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + k);
     if constexpr (kScaled) {
-      const u32 scale = encode_codes(V::Formula::is_signed(k), x, random, pack);
+      const u32 scale = encode_codes(V::Formula::coding(k), x, random, pack);
       // The maximum needed every holder's decoded values, so all have read the old scale.
       if (live && u32(i) % kScaleBlock == 0) at.scales[k][u32(i) / kScaleBlock] = u8(scale);
     } else {

@@ -5,11 +5,13 @@ import pytest
 import torch
 
 from gpuopt.spec import encodings
+from gpuopt.spec.rule import Coding
 from tests.support.cases import each_format
 from tests.support.runs import raw, snapshot
 from tests.support.targets import NUMPY
 
 DOWN, UP = np.array(0, np.uint32), np.array(2**32 - 1, np.uint32)
+NON_NEGATIVE, SIGNED, LINEAR = Coding
 INF, NAN = float("inf"), float("nan")
 
 
@@ -64,35 +66,36 @@ def test_master_vectors():
 
 
 @pytest.mark.parametrize(
-    ("signed", "values", "codes", "scale"),
+    ("coding", "values", "codes", "scale"),
     [
         (
-            True,
+            SIGNED,
             [1.875, -1.0, 0.5625, 2**-13, 2**-16, 0, INF],
             [0x77, 0xF0, 0x69, 0x08, 0x01, 0, 0xFF],
             113,
         ),
-        (False, [6.0, 1.0, 2**-27, 2**-30, 0, NAN], [0xF4, 0xE0, 0x08, 0x01, 0, 0xFF], 99),
-        (False, [0], [0], 16),
+        (NON_NEGATIVE, [6.0, 1.0, 2**-27, 2**-30, 0, NAN], [0xF4, 0xE0, 0x08, 0x01, 0, 0xFF], 99),
+        (NON_NEGATIVE, [0], [0], 16),
+        (LINEAR, [1.875, -1.0, 2**-6, 0, NAN], [120, 0xC0, 1, 0, 0xFF], 113),
     ],
 )
-def test_8bit_vectors(signed, values, codes, scale):
+def test_8bit_vectors(coding, values, codes, scale):
     x = floats(*values)
     for noise in (DOWN, UP):
-        stored = encodings.encode_8bit(x, signed, noise)
+        stored = encodings.encode_8bit(x, coding, noise)
         assert (stored[0].tolist(), stored[1].tolist()) == (codes, [scale])
     np.testing.assert_array_equal(
-        encodings.decode_8bit(*stored, signed), np.where(np.isfinite(x), x, NAN)
+        encodings.decode_8bit(*stored, coding), np.where(np.isfinite(x), x, NAN)
     )
 
 
 def test_8bit_extremes_stay_positive_and_finite():
     for noise in (DOWN, UP):
         decoded = encodings.decode_8bit(
-            *encodings.encode_8bit(floats(1.59e38, 1e-30), False, noise), False
+            *encodings.encode_8bit(floats(1.59e38, 1e-30), NON_NEGATIVE, noise), NON_NEGATIVE
         )
         assert np.isfinite(decoded).all() and (decoded > 0).all()
-    assert encodings.encode_8bit(floats(1.6e38), True, DOWN)[0].tolist() == [0xFF]
+    assert encodings.encode_8bit(floats(1.6e38), SIGNED, DOWN)[0].tolist() == [0xFF]
 
 
 def awkward_values():
@@ -147,6 +150,19 @@ def test_equal_values_encode_to_equal_bits_on_every_backend(
     assert encoded(kernel_target) == encoded(NUMPY)
 
 
+@pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_linear_codes_are_equal_on_every_backend(kernel_target, grad_dtype):
+    def codes_and_scales(target):
+        p = target.param(torch.zeros(64, 32), grad_dtype)
+        optimizer = target.optimizer("Muon", [p], momentum=0.5, ns_steps=0, state_dtype="8bit")
+        for factor in (1, 0):  # The second step decodes, and halves exactly.
+            p.grad = target.tensor(awkward_values(), grad_dtype) if factor else torch.zeros_like(p)
+            optimizer.step()
+        return [raw(optimizer.state[p][f"momentum_buffer_{key}"]) for key in ("codes", "scales")]
+
+    assert codes_and_scales(kernel_target) == codes_and_scales(NUMPY)
+
+
 @each_format("bf16", "bf16-8bit", "fp32-8bit", "fp16")
 @pytest.mark.parametrize("eps", [1e-8, 2.0**-33, 1e-30])
 def test_the_loop_for_usual_options_gives_the_bits_of_the_general_one(
@@ -167,10 +183,10 @@ SAMPLES = np.arange(1 << 18)
 SIGMA = len(SAMPLES) ** -0.5
 
 
-def decode_8bit(x, noise, signed):
+def decode_8bit(x, noise, coding):
     x[::32] = 1  # Sets the scale.
     return np.delete(
-        encodings.decode_8bit(*encodings.encode_8bit(x, signed, noise), signed), np.s_[::32]
+        encodings.decode_8bit(*encodings.encode_8bit(x, coding, noise), coding), np.s_[::32]
     )
 
 
@@ -181,9 +197,10 @@ def decode_8bit(x, noise, signed):
         (-1.0003, 2**-10, encodings.round_fp16),
         (1.3e-7, 2**-24, encodings.round_fp16),
         (1e-8, 2**-24, encodings.round_fp16),
-        (-0.51, 2**-4, lambda x, noise: decode_8bit(x, noise, True)),
-        (1e-5, 2**-16, lambda x, noise: decode_8bit(x, noise, True)),
-        (0.99, 2**-4, lambda x, noise: decode_8bit(x, noise, False)),
+        (-0.51, 2**-4, lambda x, noise: decode_8bit(x, noise, SIGNED)),
+        (1e-5, 2**-16, lambda x, noise: decode_8bit(x, noise, SIGNED)),
+        (-0.51, 2**-6, lambda x, noise: decode_8bit(x, noise, LINEAR)),
+        (0.99, 2**-4, lambda x, noise: decode_8bit(x, noise, NON_NEGATIVE)),
     ],
 )
 def test_rounding_is_unbiased(value, spacing, round_trip):

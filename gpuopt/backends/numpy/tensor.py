@@ -157,11 +157,11 @@ class FlatTensor:
         if self._format.state != formats.EIGHT_BIT:
             return self._stored[slot.key][indices].astype(self._math)
         codes, scales, blocks = self._8bit(slot, indices)
-        return encodings.decode_8bit(codes[indices], scales[blocks], slot.signed)
+        return encodings.decode_8bit(codes[indices], scales[blocks], slot.coding)
 
     def _store_slot(self, slot: Slot, indices: Indices, x: NDArray[Any], noise: Words) -> None:
         if self._format.state != formats.EIGHT_BIT:
             self._store_rounded(self._stored[slot.key], indices, x, noise)
             return
         codes, scales, blocks = self._8bit(slot, indices)
-        codes[indices], scales[blocks] = encodings.encode_8bit(x, slot.signed, noise)
+        codes[indices], scales[blocks] = encodings.encode_8bit(x, slot.coding, noise)

@@ -6,7 +6,10 @@ bf16 is handled as integers, because the interpreter gets its conversions wrong.
 import triton
 import triton.language as tl
 
+from gpuopt.spec.rule import Coding
+
 INDEX_STRIDE = tl.constexpr(0x9E3779B1)
+_SIGNED, _LINEAR = tl.constexpr(int(Coding.SIGNED)), tl.constexpr(int(Coding.LINEAR))
 
 
 @triton.jit
@@ -106,14 +109,24 @@ def repeat(per_block: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_8bit(codes: tl.tensor, scales: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
+def decode_8bit(codes: tl.tensor, scales: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
+    factor = repeat(from_bits((scales.to(tl.uint32) + 15) << 23), 32)
+    if CODING == _LINEAR:
+        steps = codes.to(tl.int32) & 127
+        y = tl.where(steps == 127, float("nan"), steps.to(tl.float32) * 2.0**-7) * factor
+        return from_bits(bits(y) | (codes.to(tl.uint32) >> 7 << 31))
+    else:
+        return _as_halves(codes, CODING == _SIGNED).to(tl.float32) * factor
+
+
+@triton.jit
+def _as_halves(codes: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
     if SIGNED:
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 7) & 0xBF80
         halves |= (halves + 0x0400) & 0x4000
     else:
         halves = codes.to(tl.int32) << 7
-    factor = repeat(from_bits((scales.to(tl.uint32) + 15) << 23), 32)
-    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+    return halves.to(tl.uint16).to(tl.float16, bitcast=True)
 
 
 @triton.jit
@@ -124,15 +137,19 @@ def scale_of_peak(peak_bits: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_8bit(
-    x: tl.tensor, random: tl.tensor, SIGNED: tl.constexpr
+    x: tl.tensor, random: tl.tensor, CODING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    SIGNED: tl.constexpr = CODING >= _SIGNED
     finite = tl.abs(x) <= 1.875 * 2.0**126
     y = tl.where(finite, tl.abs(x), 0.0)
     peaks = tl.max(tl.reshape(bits(y), (x.shape[0] // 32, 32)), axis=1)
     scales = scale_of_peak(peaks, SIGNED)
     inverse = repeat(from_bits((254 - scales) << 23), 32)
     # Only the low byte is stored, so the unit's own exponent need not be taken off.
-    code = (_even_out_subnormals(y * inverse, 2.0) + (random >> 12)) >> 20
+    if CODING == _LINEAR:
+        code = (bits(y * inverse + 2.0**15) + (random >> 16)) >> 16
+    else:
+        code = (_even_out_subnormals(y * inverse, 2.0) + (random >> 12)) >> 20
     if SIGNED:
         code |= (bits(x) >> 24) & 0x80
     else:

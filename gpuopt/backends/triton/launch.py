@@ -17,6 +17,7 @@ from gpuopt.backends import formulas
 from gpuopt.backends.gpu import Arguments, Kernel, Launcher, PartialNorms, Prepare, Tuning
 from gpuopt.backends.triton import norm, prepare, rules, update
 from gpuopt.spec import table
+from gpuopt.spec.rule import Coding
 from gpuopt.spec.table import Variant
 
 _STORED = {
@@ -70,7 +71,7 @@ class UpdateConstants(GradientConstants):
     update: Any
     overwrites: bool
     slots: int
-    signed_slots: int  # A bit per slot.
+    codings: int  # Two bits for each slot.
     has_master: bool
     weight: Any
     master: Any
@@ -114,7 +115,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         update=rules.FORMULAS[variant.formula.name][1],
         overwrites=variant.formula.overwrites,
         slots=len(slots),
-        signed_slots=sum(slot.signed << k for k, slot in enumerate(slots)),
+        codings=sum(slot.coding << 2 * k for k, slot in enumerate(slots)),
         has_master=variant.master,
         weight=weight,
         master=master,
@@ -129,7 +130,8 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
     rounds = state.primitive_bitwidth < 32 or (
         weight.primitive_bitwidth < 32 and not variant.master
     )
-    if not (ptx and rounds):
+    # That loop has no linear codes.
+    if not (ptx and rounds) or any(slot.coding is Coding.LINEAR for slot in slots):
         return constants
     # With 8-bit state, a tile twice as long halves the instructions that go to its six addresses.
     tile = Tile(

@@ -123,9 +123,9 @@ def _load_state(
         if V.state == tl.uint8:
             scales = _load(at.scales[k], first >> 5, count, tl.uint8, T, 32)
             if V.is_usual:
-                state += (packed.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
+                state += (packed.decode_8bit(stored, scales, V.codings >> 2 * k & 3),)
             else:
-                state += (encodings.decode_8bit(stored, scales, V.signed_slots >> k & 1),)
+                state += (encodings.decode_8bit(stored, scales, V.codings >> 2 * k & 3),)
         else:
             state += (_decode(stored, V),)
     return state
@@ -146,9 +146,9 @@ def _store_state(
         noise = encodings.noise(drawn, 1 + k)
         if V.state == tl.uint8:
             if V.is_usual:
-                codes, scales = packed.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
+                codes, scales = packed.encode_8bit(state[k], noise, V.codings >> 2 * k & 3)
             else:
-                codes, scales = encodings.encode_8bit(state[k], noise, V.signed_slots >> k & 1)
+                codes, scales = encodings.encode_8bit(state[k], noise, V.codings >> 2 * k & 3)
             _store(at.slots[k], first, count, codes, tl.uint8, T)
             _store_scales(at.scales[k], first, count, scales, T)
         else:
