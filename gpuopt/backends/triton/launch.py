@@ -168,6 +168,8 @@ def build(kernel: Kernel, tuning: Tuning) -> Launcher:
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
     if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
         options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT
+    elif ptx and isinstance(kernel, Prepare):
+        options["maxnreg"] = 128  # With many formulas, ptxas would rather spill than pass 80.
 
     compiled = None
 
