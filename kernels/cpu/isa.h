@@ -5,6 +5,8 @@
 
 namespace gpuopt::cpu {
 
+constexpr int kCacheLine = 64;
+
 // Whole blocks of kScaleBlock consecutive elements of one tensor.
 struct Span {
   char* weight;

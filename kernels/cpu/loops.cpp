@@ -12,6 +12,7 @@ namespace {
 using lanes::Doubles;
 
 constexpr int kDoublesPerBlock = 4 * kPairsPerBlock;
+constexpr int kNormPrefetchBytes = 4096;
 
 template <class V, class T>
 GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
@@ -156,7 +157,10 @@ template <Dtype kDtype>
 double sum_of_squares_as(const char* values, i64 blocks) {
   Doubles sums[kDoublesPerBlock] = {};
   for (i64 block = 0; block < blocks; ++block) {
-    const char* source = values + from_both_halves(block, blocks) * kScaleBlock * bytes_of(kDtype);
+    const char* source = values + block * kScaleBlock * bytes_of(kDtype);
+    // The norm's parts are too short for the hardware to get this far ahead by itself.
+    for (int at = 0; at < kScaleBlock * bytes_of(kDtype); at += kCacheLine)
+      __builtin_prefetch(source + kNormPrefetchBytes + at);
     Floats decoded[2][kPairsPerBlock];
     if (bytes_of(kDtype) == 2) {
       GPUOPT_UNROLL
