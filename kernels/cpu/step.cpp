@@ -21,6 +21,7 @@ namespace {
 constexpr i64 kElementsPerTask = 1 << 15;
 constexpr int kTasksPerThread = 64;
 constexpr i64 kSparseTile = 512;
+constexpr i64 kPrefetchedBytes = 1024, kRowsAhead = 4;
 
 // Moments that decay into denormals would slow x86 down many times. Flushing them only shows
 // beside a tiny epsilon or gradient factor, and those tensors keep gradual underflow.
@@ -106,10 +107,23 @@ double sum_of_squares(const Isa& isa, const char* values, Dtype dtype, i64 count
          isa.sum_of_squares(padded.fill(values + (count - tail) * bytes, tail * bytes), dtype, 1);
 }
 
+// Touched rows lie far apart, so without this each would wait for memory in turn.
+GPUOPT_INLINE void prefetch_touched_row(const Row& row, const Variant& v, i64 key, bool updating) {
+  const auto prefetch = [&](i64 base, i64 index, int bytes) __attribute__((always_inline)) {
+    const char* first = element(base, index * row.width, bytes);
+    const i64 size = std::min(row.width * bytes, kPrefetchedBytes);
+    for (i64 at = 0; at < size; at += kCacheLine) __builtin_prefetch(first + at);
+  };
+  prefetch(row.grad, entry_of(key), bytes_of(v.grad));
+  if (!updating) return;
+  prefetch(row.weight, key >> 32, bytes_of(v.weight));
+  for (int k = 0; k < v.slots; ++k) prefetch(row.slots[k], key >> 32, bytes_of(v.state));
+}
+
 // Calls visit(first, count, gradient, dtype) over the elements of chunks [begin, end) of a row.
 template <class Visit>
 void visit_sparse(const Isa& isa, const Row& row, const Variant& v, i64 begin, i64 end,
-                  Visit visit) {
+                  bool updating, Visit visit) {
   const auto* keys = reinterpret_cast<const i64*>(row.keys);
   const Dtype sum_dtype = v.grad == Dtype::kFloat64 ? v.grad : Dtype::kFloat32;
   const int bytes = bytes_of(v.grad);
@@ -117,6 +131,8 @@ void visit_sparse(const Isa& isa, const Row& row, const Variant& v, i64 begin, i
   const bool rounds = bytes_of(v.weight) < 4 || bytes_of(v.state) < 4;
   alignas(64) char sums[kSparseTile * 8];
   for (i64 chunk = begin; chunk < end; ++chunk) {
+    if (v.traversal == Traversal::kTouchedRows && chunk + kRowsAhead < end)
+      prefetch_touched_row(row, v, keys[chunk + kRowsAhead], updating);
     const SparseRun run = sparse_run(row, keys, chunk, v.traversal);
     if (run.row < 0) continue;
     if (run.end - run.begin == 1 && !rounds) {
@@ -143,7 +159,7 @@ void visit_sparse(const Isa& isa, const Row& row, const Variant& v, i64 begin, i
 // Calls visit(row index, first, count, gradient, dtype) over one of `parts` equal runs of chunks.
 template <class Visit>
 void visit_part(const Isa& isa, const Table& table, const Batch& batch, int part, int parts,
-                Visit visit) {
+                bool updating, Visit visit) {
   const i32* starts = &table.starts[batch.first_start];
   const Variant& v = batch.variant;
   const int first = first_chunk_of_part(batch.chunk_count, part, parts);
@@ -155,7 +171,8 @@ void visit_part(const Isa& isa, const Table& table, const Batch& batch, int part
     const i64 end = std::min(last, starts[r + 1]) - starts[r];
     if (begin == end) continue;
     if (v.traversal != Traversal::kDense) {
-      visit_sparse(isa, row, v, begin, end, [&](auto... elements) { visit(index, elements...); });
+      visit_sparse(isa, row, v, begin, end, updating,
+                   [&](auto... elements) { visit(index, elements...); });
     } else {
       const i64 from = begin * table.chunk_size, to = std::min(row.size, end * table.chunk_size);
       visit(index, from, to - from, element(row.grad, from, bytes_of(v.grad)), v.grad);
@@ -202,7 +219,7 @@ void norm(const Table& table, const Settings& settings, const Isa& isa, int thre
       for (int part = first_chunk_of_part(parts, task, tasks); part < last; ++part) {
         [[maybe_unused]] const DenormalMode gradual;
         double sum = 0;
-        visit_part(isa, table, batch, part, parts,
+        visit_part(isa, table, batch, part, parts, false,
                    [&](int r, i64, i64 count, const char* grad, Dtype dtype) {
                      sum += table.rows[r].norm_weight * sum_of_squares(isa, grad, dtype, count);
                    });
@@ -227,7 +244,7 @@ void update(const Table& table, const Settings& settings, const Isa& isa, int th
     const UpdateLoop usual_loop = isa.update_loop(batch.variant);
     parallel_for(tasks, threads, [&](int task) {
       DenormalMode denormals;
-      visit_part(isa, table, batch, task, tasks,
+      visit_part(isa, table, batch, task, tasks, true,
                  [&](int r, i64 first, i64 count, const char* grad, Dtype dtype) {
                    Variant v = batch.variant;
                    v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
