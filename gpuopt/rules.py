@@ -488,8 +488,8 @@ class MuonMomentum(Rule):
     nesterov: bool = True
     maximize: bool = False
 
-    # The iteration magnifies any noise in the momentum, and linear codes have a third as much.
-    formulas = (Formula("Muon", (Slot("momentum_buffer", Coding.LINEAR),), overwrites=True),)
+    # The iteration magnifies any noise in the momentum, and fine codes have a quarter as much.
+    formulas = (Formula("Muon", (Slot("momentum_buffer", Coding.FINE),), overwrites=True),)
     examples = ({"momentum": 0.7},)
     decoupled_weight_decay = True
     needs_count = False

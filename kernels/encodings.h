@@ -63,9 +63,9 @@ GPUOPT_INLINE F choose_fp16_master(U weight, F copy) {
 template <class U>
 GPUOPT_INLINE U codes_as_halves(U pairs, Coding coding) {
   if (coding == kNonNegative) return pairs >> 1;
-  if (coding == kLinear) {  // As subnormals. Only 127 carries, and that fills the exponent.
-    const U steps = (pairs >> 5) & 0x03F803F8u;
-    return steps | ((steps + 0x00080008u) & 0x04000400u) * 31u | (pairs & 0x80008000u);
+  if (coding == kFine) {  // Only the last code carries, and that fills the exponent.
+    const U fine = (pairs >> 3) & 0x0FE00FE0u;
+    return fine | ((fine + 0x00200020u) & 0x10001000u) * 7u | (pairs & 0x80008000u);
   }
   const U magnitudes = (pairs >> 1) & 0x3F803F80u;
   const U non_finite = (magnitudes + 0x04000400u) & 0x40004000u;
@@ -74,7 +74,7 @@ GPUOPT_INLINE U codes_as_halves(U pairs, Coding coding) {
 
 template <class F, class U>
 GPUOPT_INLINE F scaled(F half, U scale, Coding coding) {
-  return (coding == kLinear ? half * 0x1p14f : half) * lanes::from_bits((scale + 15u) << 23);
+  return (coding == kFine ? half * 0x1p11f : half) * lanes::from_bits((scale + 15u) << 23);
 }
 
 // Which byte of a word `encode_8bit` leaves a code in. At the top, a sign needs no shift.
@@ -100,8 +100,9 @@ template <class F, class U>
 GPUOPT_INLINE U code_of(Coding coding, F x, U magnitude, F inverse, U noise) {
   const F y = lanes::from_bits(magnitude) * inverse;
   const U sign = lanes::bits(x) & kSignBit;
-  // Above 2^15, bits 16 to 22 count steps of 2^8.
-  if (coding == kLinear) return (lanes::bits(y + 0x1p15f) + (noise >> 16)) << 8 | sign;
+  if (coding ==
+      kFine)  // As below, but in bits 18 to 24. The subtraction takes off 2^12's exponent.
+    return (even_out_subnormals(y, 0x1p12f) - 0x45800000u + (noise >> 14)) << 6 | sign;
   // The code lies in bits 20 to 27, and the noise goes in below it.
   const U rounded = even_out_subnormals(y, 2.f) + (noise >> 12);
   if (coding == kSigned) return rounded << 4 | sign;

@@ -326,7 +326,7 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
 };
 
 // Muon's first pass, whose "weight" is a workspace. Its second pass is Sgd.
-struct Muon : Slots<Dtype::kUint8, kLinear> {
+struct Muon : Slots<Dtype::kUint8, kFine> {
   static constexpr const char* kName = "Muon";
   static constexpr bool kOverwrites = true;
   struct Numbers {

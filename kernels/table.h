@@ -55,8 +55,8 @@ GPUOPT_CONSTEXPR int bytes_of(Dtype dtype) {
 // although the gradient is sparse.
 enum class Traversal : i32 { kDense, kTouchedRows, kEveryRow };
 
-// What a slot's 8-bit codes mean. Linear codes are signed too.
-enum Coding { kNonNegative, kSigned, kLinear };
+// What a slot's 8-bit codes mean. Fine codes are signed too.
+enum Coding { kNonNegative, kSigned, kFine };
 
 constexpr int kMaxSlots = 3;
 constexpr int kMaxScaledSlots = 2;  // No formula with three slots accepts 8-bit state.

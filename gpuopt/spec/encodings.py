@@ -21,6 +21,9 @@ _INDEX_STRIDE = 0x9E3779B1
 _NOISE_MULTIPLIERS = (0xC2B2AE35, 1, 0x846CA68B, 0x27D4EB2F)
 _NON_FINITE_CODE = 0xFF
 _SMALLEST_SCALE = 16
+# A code's bits of mantissa, and what is added to its exponent.
+_LAYOUTS = {Coding.NON_NEGATIVE: (3, 0), Coding.SIGNED: (3, 0), Coding.FINE: (5, 11)}
+_FIRST_NAN = {Coding.NON_NEGATIVE: 0xF8, Coding.SIGNED: 0x78, Coding.FINE: 0x7F}
 
 
 def _mix(x: int) -> int:
@@ -117,24 +120,20 @@ def encode_8bit(x: Floats, coding: Coding, random: Words) -> tuple[Bytes, Bytes]
     exponent = exponent - 1 + (2 * fraction > 1.875)  # Of the peak, once rounded up.
     scales = np.where(peaks > 0, exponent + 127 - (14 if signed else 30), 0)
     scales = np.maximum(scales, _SMALLEST_SCALE)
-    y_scaled = np.ldexp(y, 126 - scales.repeat(SCALE_BLOCK)[: y.size])
-    if coding is Coding.LINEAR:  # A step is 2^7 of these units, and has 16 fraction bits.
-        codes = (np.rint(y_scaled * 2**9).astype(np.int64) + (random >> 16)) >> 16
-    else:
-        codes = _round_small_float(y_scaled, 3, random)
+    mantissa_bits, shift = _LAYOUTS[coding]
+    y_scaled = np.ldexp(y, 126 - shift - scales.repeat(SCALE_BLOCK)[: y.size])
+    codes = _round_small_float(y_scaled, mantissa_bits, random)
     codes = codes + 0x80 * np.signbit(x) if signed else np.maximum(codes, y > 0)
     return np.where(finite, codes, _NON_FINITE_CODE).astype(np.uint8), scales.astype(np.uint8)
 
 
 def decode_8bit(codes: Bytes, scales: Bytes, coding: Coding) -> Floats:
     signed = coding is not Coding.NON_NEGATIVE
-    if coding is Coding.LINEAR:
-        y, non_finite = (codes & 127) * 2.0**8, (codes & 127) == 127
-    else:
-        top = 15 if signed else 31
-        exponent, mantissa = ((codes >> 3) & top).astype(np.int32), (codes & 7) / 8
-        y = np.where(exponent == 0, 2 * mantissa, np.ldexp(1 + mantissa, exponent))
-        non_finite = exponent == top
+    mantissa_bits, shift = _LAYOUTS[coding]
+    magnitude = (codes & 127 if signed else codes).astype(np.int32)
+    exponent, mantissa = magnitude >> mantissa_bits, magnitude / 2**mantissa_bits % 1
+    y = np.where(exponent == 0, 2 * mantissa, np.ldexp(1 + mantissa, exponent))
+    non_finite = magnitude >= _FIRST_NAN[coding]
     scale = scales.repeat(SCALE_BLOCK)[: codes.size].astype(np.int32)
-    y = np.where(non_finite, np.nan, np.ldexp(y, scale - 127))
+    y = np.where(non_finite, np.nan, np.ldexp(y, scale + shift - 127))
     return np.where(signed & (codes >= 0x80), -y, y).astype(np.float32)

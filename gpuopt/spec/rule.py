@@ -33,7 +33,7 @@ class Coding(enum.IntEnum):
 
     NON_NEGATIVE = 0
     SIGNED = 1
-    LINEAR = 2  # Signed too. Finer near a block's peak, and coarser far below it.
+    FINE = 2  # Signed too, with two more bits of mantissa and so less range.
 
 
 class Slot(NamedTuple):

@@ -67,8 +67,8 @@ GPUOPT_INLINE u32 encode_codes(Coding coding, const float (&x)[N], const u32 (&n
     // A GPU multiplies denormals at full speed. Scaled by 2^-scale, a value has its code in bits 20
     // to 27, and the format's subnormals are fp32's own. Up to this peak, that factor is a float.
     constexpr u32 kLargestPeak = 0x50800000u;  // 2^34
-    const u32 peak = coding == kLinear ? 0 : block_max(peak_of(is_signed, x));
-    if (__builtin_expect(coding != kLinear && !__any_sync(kWholeWarp, peak > kLargestPeak), 1)) {
+    const u32 peak = coding == kFine ? 0 : block_max(peak_of(is_signed, x));
+    if (__builtin_expect(coding != kFine && !__any_sync(kWholeWarp, peak > kLargestPeak), 1)) {
       const u32 scale = scale_of_peak(coding, peak);
       const float factor = inverse_of_scale(scale) * 0x1p-127f;
       GPUOPT_UNROLL

@@ -11,7 +11,7 @@ from tests.support.runs import raw, snapshot
 from tests.support.targets import NUMPY
 
 DOWN, UP = np.array(0, np.uint32), np.array(2**32 - 1, np.uint32)
-NON_NEGATIVE, SIGNED, LINEAR = Coding
+NON_NEGATIVE, SIGNED, FINE = Coding
 INF, NAN = float("inf"), float("nan")
 
 
@@ -76,7 +76,7 @@ def test_master_vectors():
         ),
         (NON_NEGATIVE, [6.0, 1.0, 2**-27, 2**-30, 0, NAN], [0xF4, 0xE0, 0x08, 0x01, 0, 0xFF], 99),
         (NON_NEGATIVE, [0], [0], 16),
-        (LINEAR, [1.875, -1.0, 2**-6, 0, NAN], [120, 0xC0, 1, 0, 0xFF], 113),
+        (FINE, [1.875, -1.0, 2**-7, 0, NAN], [0x7C, 0xE0, 1, 0, 0xFF], 113),
     ],
 )
 def test_8bit_vectors(coding, values, codes, scale):
@@ -151,7 +151,7 @@ def test_equal_values_encode_to_equal_bits_on_every_backend(
 
 
 @pytest.mark.parametrize("grad_dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_linear_codes_are_equal_on_every_backend(kernel_target, grad_dtype):
+def test_fine_codes_are_equal_on_every_backend(kernel_target, grad_dtype):
     def codes_and_scales(target):
         p = target.param(torch.zeros(64, 32), grad_dtype)
         optimizer = target.optimizer("Muon", [p], momentum=0.5, ns_steps=0, state_dtype="8bit")
@@ -199,7 +199,7 @@ def decode_8bit(x, noise, coding):
         (1e-8, 2**-24, encodings.round_fp16),
         (-0.51, 2**-4, lambda x, noise: decode_8bit(x, noise, SIGNED)),
         (1e-5, 2**-16, lambda x, noise: decode_8bit(x, noise, SIGNED)),
-        (-0.51, 2**-6, lambda x, noise: decode_8bit(x, noise, LINEAR)),
+        (-0.51, 2**-6, lambda x, noise: decode_8bit(x, noise, FINE)),
         (0.99, 2**-4, lambda x, noise: decode_8bit(x, noise, NON_NEGATIVE)),
     ],
 )

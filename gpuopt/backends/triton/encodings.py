@@ -9,7 +9,7 @@ import triton.language as tl
 from gpuopt.spec.rule import Coding
 
 INDEX_STRIDE = tl.constexpr(0x9E3779B1)
-_SIGNED, _LINEAR = tl.constexpr(int(Coding.SIGNED)), tl.constexpr(int(Coding.LINEAR))
+_SIGNED, _FINE = tl.constexpr(int(Coding.SIGNED)), tl.constexpr(int(Coding.FINE))
 
 
 @triton.jit
@@ -110,23 +110,18 @@ def repeat(per_block: tl.tensor, N: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def decode_8bit(codes: tl.tensor, scales: tl.tensor, CODING: tl.constexpr) -> tl.tensor:
-    factor = repeat(from_bits((scales.to(tl.uint32) + 15) << 23), 32)
-    if CODING == _LINEAR:
-        steps = codes.to(tl.int32) & 127
-        y = tl.where(steps == 127, float("nan"), steps.to(tl.float32) * 2.0**-7) * factor
-        return from_bits(bits(y) | (codes.to(tl.uint32) >> 7 << 31))
-    else:
-        return _as_halves(codes, CODING == _SIGNED).to(tl.float32) * factor
-
-
-@triton.jit
-def _as_halves(codes: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
-    if SIGNED:
+    if CODING == _FINE:
+        halves = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 5) & 0x8FE0
+        halves |= ((halves + 0x0020) & 0x1000) * 7
+    elif CODING == _SIGNED:
         halves = (codes.to(tl.int8, bitcast=True).to(tl.int32) << 7) & 0xBF80
         halves |= (halves + 0x0400) & 0x4000
     else:
         halves = codes.to(tl.int32) << 7
-    return halves.to(tl.uint16).to(tl.float16, bitcast=True)
+    y = halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    if CODING == _FINE:
+        y *= 2.0**11
+    return y * repeat(from_bits((scales.to(tl.uint32) + 15) << 23), 32)
 
 
 @triton.jit
@@ -146,8 +141,8 @@ def encode_8bit(
     scales = scale_of_peak(peaks, SIGNED)
     inverse = repeat(from_bits((254 - scales) << 23), 32)
     # Only the low byte is stored, so the unit's own exponent need not be taken off.
-    if CODING == _LINEAR:
-        code = (bits(y * inverse + 2.0**15) + (random >> 16)) >> 16
+    if CODING == _FINE:
+        code = (_even_out_subnormals(y * inverse, 2.0**12) - 0x45800000 + (random >> 14)) >> 18
     else:
         code = (_even_out_subnormals(y * inverse, 2.0) + (random >> 12)) >> 20
     if SIGNED:

@@ -130,8 +130,8 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
     rounds = state.primitive_bitwidth < 32 or (
         weight.primitive_bitwidth < 32 and not variant.master
     )
-    # That loop has no linear codes.
-    if not (ptx and rounds) or any(slot.coding is Coding.LINEAR for slot in slots):
+    # That loop has no fine codes.
+    if not (ptx and rounds) or any(slot.coding is Coding.FINE for slot in slots):
         return constants
     # With 8-bit state, a tile twice as long halves the instructions that go to its six addresses.
     tile = Tile(
