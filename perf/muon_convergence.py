@@ -8,7 +8,8 @@ from perf import convergence, markdown
 
 RATES = (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2)
 NARROW = ("bf16", "bf16, 8-bit state")
-_TASK = convergence.TASKS["scratch"]._replace(weight_decay=0.1)
+# The mean of three seeds moves by 0.15%, which is too much beside a target of 0.5%.
+_TASK = convergence.TASKS["scratch"]._replace(weight_decay=0.1, seeds=8)
 
 Curve = dict[int, float]
 
@@ -49,7 +50,7 @@ def report(out: Path) -> bool:
         means = [statistics.mean(curve[step] for curve in curves) for step in curves[0]]
         by_step.plot([*map(int, curves[0])], means, ".-", label=name, linewidth=1)
         finals[name] = means[-1]
-    by_step.set(title="At the best rate, three seeds", xlabel="step", ylabel="validation loss")
+    by_step.set(title="At the best rate, eight seeds", xlabel="step", ylabel="validation loss")
     for axis in (by_rate, by_step):
         axis.legend()
     figure.savefig(out / "muon.png", dpi=110)

@@ -145,12 +145,13 @@ class MatrixStepper:
 
     def _workspace(self, device: Device, size: int) -> Tensor:
         """A GPU's returns to torch's allocator, for activations. Fresh host pages are slow."""
-        if device == CPU and len(self._host_workspace) >= size:
-            return self._host_workspace
-        workspace: Tensor = arrays.named("torch").empty((size,), "uint8", device)
-        if device == CPU:
-            self._host_workspace = workspace
-        return workspace
+        library = arrays.named("torch")
+        if device != CPU:
+            workspace: Tensor = library.empty((size,), "uint8", device)
+            return workspace
+        if len(self._host_workspace) < size:  # `zeros` asks for huge pages.
+            self._host_workspace = library.zeros((size,), "uint8", device)
+        return self._host_workspace
 
     def _check_agreement(self, place: _Place, stacks: list[Stack], request: Request) -> None:
         names = [request.name_of(stack.position) for stack in stacks]
