@@ -63,12 +63,12 @@ GPUOPT_INLINE u32 encode_codes(Coding coding, const float (&x)[N], const u32 (&n
   constexpr MaxOfHolders<kScaleBlock / N> block_max{};
   const bool is_signed = coding != kNonNegative;
   u32 words[N];
-  if constexpr (N % 4 == 0) {
+  if (N % 4 == 0 && coding != kFine) {
     // A GPU multiplies denormals at full speed. Scaled by 2^-scale, a value has its code in bits 20
     // to 27, and the format's subnormals are fp32's own. Up to this peak, that factor is a float.
     constexpr u32 kLargestPeak = 0x50800000u;  // 2^34
-    const u32 peak = coding == kFine ? 0 : block_max(peak_of(is_signed, x));
-    if (__builtin_expect(coding != kFine && !__any_sync(kWholeWarp, peak > kLargestPeak), 1)) {
+    const u32 peak = block_max(peak_of(is_signed, x));
+    if (__builtin_expect(!__any_sync(kWholeWarp, peak > kLargestPeak), 1)) {
       const u32 scale = scale_of_peak(coding, peak);
       const float factor = inverse_of_scale(scale) * 0x1p-127f;
       GPUOPT_UNROLL
@@ -77,7 +77,7 @@ GPUOPT_INLINE u32 encode_codes(Coding coding, const float (&x)[N], const u32 (&n
         if (!is_signed && x[j] > 0) words[j] = lanes::max(words[j], 1u << 20);
       }
       GPUOPT_UNROLL
-      for (int j = 0; j < N; j += 4) pack.words[j / 4] = four_codes(is_signed, words + j);
+      for (int j = 0; j < N / 4; ++j) pack.words[j] = four_codes(is_signed, words + 4 * j);
       return scale;
     }
   }

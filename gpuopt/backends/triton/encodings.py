@@ -140,10 +140,9 @@ def encode_8bit(
     peaks = tl.max(tl.reshape(bits(y), (x.shape[0] // 32, 32)), axis=1)
     scales = scale_of_peak(peaks, SIGNED)
     inverse = repeat(from_bits((254 - scales) << 23), 32)
-    # Only the low byte is stored, so the unit's own exponent need not be taken off.
     if CODING == _FINE:
         code = (_even_out_subnormals(y * inverse, 2.0**12) - 0x45800000 + (random >> 14)) >> 18
-    else:
+    else:  # Only the low byte is stored, so this unit's exponent need not be taken off.
         code = (_even_out_subnormals(y * inverse, 2.0) + (random >> 12)) >> 20
     if SIGNED:
         code |= (bits(x) >> 24) & 0x80
