@@ -39,6 +39,13 @@ def _numbers_to_fill(
     return values
 
 
+def _can_hold(old: Any, new: torch.Tensor) -> bool:
+    """False for state that was replaced, or whose format changed, since the last step."""
+    if type(old) is not type(new) or (old.shape, old.device) != (new.shape, new.device):
+        return False
+    return old.dtype == new.dtype or new.ndim == 0
+
+
 def _take_over_memory(old: torch.Tensor, new: torch.Tensor) -> None:
     """`old` keeps its values in a copy, since an earlier state dict may hold it."""
     old, new = (arrays.library_of(tensor).local(tensor) for tensor in (old, new))
@@ -63,7 +70,8 @@ def load_in_place(
         # Where the checkpoint has no state, a replay must find it fresh.
         new = loaded_state[param.array] = fit_entry(param, loaded_state.get(param.array, {}))
         for key in old.keys() & {*param.scalar_keys(), *(b.key for b, _ in param.buffers())}:
-            pairs.append((old[key], new[key]))
+            if _can_hold(old[key], new[key]):
+                pairs.append((old[key], new[key]))
     for pair in pairs:
         _take_over_memory(*pair)
     for tensor, value in numbers.items():

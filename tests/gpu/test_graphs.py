@@ -80,6 +80,16 @@ def test_a_replay_starts_afresh_after_loading_no_state(gpu_target, name):
     assert_replays_follow(fresh, loader, replay if HAS_GPU or name != "Muon" else loader.step)
 
 
+def test_a_load_is_not_rounded_to_the_format_of_an_old_graph(gpu_target):
+    saver, _ = saver_and_loader(gpu_target, torch.float32, {})
+    _, loader = saver_and_loader(gpu_target, torch.float32, {"state_dtype": "bfloat16"})
+    captured_step(loader)
+    loader.param_groups[0]["state_dtype"] = "float32"
+    loader.load_state_dict(saver.state_dict())
+    loaded, saved = (optimizer.state_dict()["state"] for optimizer in (loader, saver))
+    torch.testing.assert_close(loaded, saved, rtol=0, atol=0)
+
+
 def test_a_captured_rate_cannot_take_two_values(gpu_target):
     groups = [{"params": [gpu_target.param(randn(5))]} for _ in range(2)]
     optimizer = run(gpu_target.optimizer("AdamW", groups, lr=gpu_target.tensor(0.1)), 1)
