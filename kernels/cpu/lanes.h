@@ -179,16 +179,22 @@ GPUOPT_INLINE void store_shorts(char* address, const Words (&x)[16 / kWidth]) {
 }
 
 GPUOPT_INLINE Words join_halves(Words low, Words high) {
+#ifdef GPUOPT_X86
+  return Words(_mm512_mask_blend_epi16(0xAAAAAAAA, Integers(low), Integers(high)));
+#else
   return (low & 0xFFFFu) | (high & 0xFFFF0000u);
+#endif
 }
 
 GPUOPT_INLINE Words unzip_bytes(const char* address) {
-  const Shorts halves[2] = {load<Shorts>(address) << 8, load<Shorts>(address) & 0xFF00};
 #ifdef GPUOPT_X86
-  // A wide load of two narrow stores would stall.
-  const Integers low = _mm512_castsi256_si512(HalfIntegers(halves[0]));
-  return Words(_mm512_inserti64x4(low, HalfIntegers(halves[1]), 1));
+  // A shuffle stays within 16 bytes. Of two copies, one yields the even bytes and one the odd.
+  const Words even = 0x02800080u + (indices() & 3) * 0x04000400u;
+  const Words from = even + (indices() >> 3) * 0x01000100u;
+  const Integers twice = _mm512_broadcast_i64x4(load<__m256i>(address));
+  return Words(_mm512_shuffle_epi8(twice, Integers(from)));
 #else
+  const Shorts halves[2] = {load<Shorts>(address) << 8, load<Shorts>(address) & 0xFF00};
   return load<Words>(halves);
 #endif
 }
