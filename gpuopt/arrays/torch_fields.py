@@ -25,7 +25,7 @@ class Fields(NamedTuple):
     lazy_keys: int  # Not an offset: the bits of `keys` that negate or conjugate.
 
 
-# How far into each object to look, which is no further than its size in torch 2.11.
+# How far into each object to look, which is no further than its size in torch 2.13.
 _TENSOR_BYTES, _STORAGE_BYTES = 176, 56
 
 
@@ -56,7 +56,9 @@ def locate() -> Fields | None:
 
     found = [
         offsets(id, torch._C.TensorBase.__basicsize__, implementation),
-        offsets(implementation, _TENSOR_BYTES, _keys),
+        # The keys come last, and torch 2.11's object is one word longer.
+        offsets(implementation, _TENSOR_BYTES, _keys)
+        or offsets(implementation, _TENSOR_BYTES + 8, _keys),
         offsets(implementation, _TENSOR_BYTES, storage),
         # The allocator's own pointer, which follows, is often equal.
         offsets(storage, _STORAGE_BYTES, lambda t: t.untyped_storage().data_ptr())[:1],
