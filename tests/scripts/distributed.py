@@ -19,6 +19,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from gpuopt.optim import SGD, AdamW
 from tests.support import ranks
@@ -31,6 +32,14 @@ CLIPPED = {"lr": 0.05, "eps": 1e-3, "max_grad_norm": 0.1}
 def whole(tensor):
     if not isinstance(tensor, DTensor):
         return tensor.detach().cpu()
+    # torch 2.11 can gather only some strided shards.
+    if any(isinstance(p, _StridedShard) for p in tensor.placements):
+        places = torch.arange(tensor.numel()).view(tensor.shape)
+        own = distribute_tensor(places, tensor.device_mesh, tensor.placements, src_data_rank=None)
+        joined = torch.zeros(tensor.numel(), dtype=tensor.dtype)
+        for at, values in gathered((own.to_local().cpu(), tensor.detach().to_local().cpu())):
+            joined[at] = values
+        return joined.view(tensor.shape)
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor().cpu()
 
 
