@@ -167,7 +167,8 @@ def build(kernel: Kernel, tuning: Tuning) -> Launcher:
 
     options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
     if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
-        options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT
+        spare = 8 if target and target.arch >= 100 else 0  # There Triton 3.6 would spill.
+        options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT + spare
     elif ptx and isinstance(kernel, Prepare):
         options["maxnreg"] = 128  # With many formulas, ptxas would rather spill than pass 80.
 
