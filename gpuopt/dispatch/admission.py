@@ -35,7 +35,7 @@ class Admitted:
             value is not old_entry[key] for key, value in self.entry.items()
         )
         self.written = {_WEIGHT: param.local}
-        for key in (*param.scalar_keys(), *(buffer.key for buffer, _ in param.buffers())):
+        for key in param.state_keys():
             self.written[key] = arrays.library_of(self.entry[key]).local(self.entry[key])
         self.views = {key: arrays.library_of(a).view(a) for key, a in self.written.items()}
         self._write_backs: list[tuple[Array, Array]] = []

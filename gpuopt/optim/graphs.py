@@ -69,7 +69,7 @@ def load_in_place(
         old = optimizer.state[param.array]
         # Where the checkpoint has no state, a replay must find it fresh.
         new = loaded_state[param.array] = fit_entry(param, loaded_state.get(param.array, {}))
-        for key in old.keys() & {*param.scalar_keys(), *(b.key for b, _ in param.buffers())}:
+        for key in old.keys() & param.state_keys():
             if _can_hold(old[key], new[key]):
                 pairs.append((old[key], new[key]))
     for pair in pairs:

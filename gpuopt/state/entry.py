@@ -87,8 +87,7 @@ def load_entry(
         param = shallow_copy(param)
         param.rule = SGD()
     entry = fit_entry(param, saved, copy=True)
-    fitted = {*param.scalar_keys(), *(buffer.key for buffer, _ in param.buffers())}
-    for key in entry.keys() - fitted:
+    for key in entry.keys() - param.state_keys():
         entry[key] = deepcopy(entry[key]) if key in optional else copy_foreign(entry[key])
     return entry
 

@@ -71,6 +71,10 @@ class Parameter:
         whole = self.format.buffers(self.rule, self.shape)
         return [(buffer, part.shape) for buffer, part in zip(whole, local, strict=True)]
 
+    def state_keys(self) -> tuple[str, ...]:
+        """Of all the arrays in its entry that a step writes."""
+        return *self.scalar_keys(), *(buffer.key for buffer, _ in self.buffers())
+
     def scalar_keys(self) -> tuple[str, ...]:
         """Of the state that is one number."""
         return ("step", product) if (product := self.rule.formula.product) else ("step",)
