@@ -30,7 +30,7 @@ def bits(entries):
     return [{key: (x.dtype, x.shape, raw(x)) for key, x in entry.items()} for entry in entries]
 
 
-def assert_state_and_next_step(optimizer, state, saved):
+def assert_state_and_next_step(optimizer, state, saved, slack=0):
     """Releases may differ in their rounding noise, and so by one unit of a 16-bit weight."""
     params = params_of(optimizer)
     assert bits(optimizer.state[p] for p in params) == bits(state)
@@ -40,7 +40,7 @@ def assert_state_and_next_step(optimizer, state, saved):
     rounds = params[0].element_size() == 2 and not optimizer.options.master_weights
     unit = torch.finfo(params[0].dtype).eps if rounds else 0
     torch.testing.assert_close(
-        optimizer.get_master_weights(), saved["next_weights"], rtol=unit, atol=0
+        optimizer.get_master_weights(), saved["next_weights"], rtol=unit, atol=slack
     )
 
 

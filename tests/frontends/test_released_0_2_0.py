@@ -1,0 +1,116 @@
+"""What release 0.2.0 saved opens whole. The files in tests/data must never be regenerated."""
+
+import copy
+import pickle
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from flax import serialization
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+
+import gpuopt.jax
+from gpuopt import rules
+from tests.frontends.test_released_checkpoints import assert_state_and_next_step
+from tests.support.runs import ROOT
+from tests.support.targets import CPU
+
+DATA = ROOT / "tests/data/0.2.0"
+SAVED = torch.load(DATA / "state-dicts.pt", weights_only=True)
+IN_DCP = ["AdamW-bf16-8bit", "AdamW-bf16-master", "Muon-fp32", "Muon-bf16-8bit", "NAdam-bf16-8bit"]
+JAX_RULES = {"fp32": rules.NAdam(0.01), "bf16-8bit": rules.AdamW(0.01)}
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def unpickled(file):
+    return pickle.loads((DATA / file).read_bytes())
+
+
+def model_and_optimizer(saved, **options):
+    model = torch.nn.Linear(32, 2)
+    model.weight, model.bias = params = list(map(CPU.param, saved["weights"]))
+    if saved["rule"] == "Muon":
+        params = [{"params": params[:1]}, {"params": params[1:], "algorithm": "adamw"}]
+    return model, CPU.optimizer(saved["rule"], params, max_grad_norm=2.0, **options)
+
+
+def assert_resumes(optimizer, saved):
+    assert optimizer.options.seed == 7
+    # Muon's products are in bfloat16 on some CPUs, and in float32 on others.
+    slack = 5e-4 if saved["rule"] == "Muon" else 0
+    assert_state_and_next_step(optimizer, saved["state"], saved, slack)
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_state_dict_opens(name):
+    _, optimizer = model_and_optimizer(SAVED[name], **SAVED[name]["options"])
+    optimizer.load_state_dict(SAVED[name]["optimizer"])
+    assert_resumes(optimizer, SAVED[name])
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_pickled_optimizer_opens(name):
+    assert_resumes(unpickled("optimizers.pickle")[name], SAVED[name])
+
+
+@pytest.mark.parametrize("folder", ["dcp", "dcp-flattened"])
+@pytest.mark.parametrize("name", IN_DCP)
+def test_a_distributed_checkpoint_opens(name, folder):
+    model, optimizer = model_and_optimizer(SAVED[name], seed=1, **SAVED[name]["options"])
+    layout = StateDictOptions(flatten_optimizer_state_dict=folder.endswith("flattened"))
+    loaded = {name: get_optimizer_state_dict(model, optimizer, options=layout)}
+    dcp.load(loaded, checkpoint_id=DATA / folder)
+    set_optimizer_state_dict(model, optimizer, loaded[name], options=layout)
+    saved = copy.deepcopy(SAVED[name])
+    if name == "Muon-fp32":  # As in torch it asks for no count, on which no update depends.
+        saved["state"][0]["step"].fill_(1)
+    assert_resumes(optimizer, saved)
+
+
+def test_arrays_with_a_tree_of_rules_open():
+    saved = unpickled("arrays.pickle")["format-2"]
+    pickled, params = saved["optimizer"], saved["optimizer"].params
+    from_file = gpuopt.Optimizer(
+        {"w": rules.NAdam(), "b": rules.SGD(momentum=0.5)},
+        {name: x.copy() for name, x in params.items()},
+        state_dtype="8bit",
+        master_weights=True,
+    )
+    from_file.load(DATA / "format-2.npz")
+    for optimizer in (pickled, from_file):
+        np.testing.assert_equal(optimizer.state_dict(), saved["state"])
+        optimizer.step(saved["next_grads"])
+        np.testing.assert_equal(optimizer.get_master_weights(), saved["next_weights"])
+
+
+def assert_jax_resumes(rule, state, saved):
+    jax.tree.map(np.testing.assert_array_equal, gpuopt.jax.unpack(state).entries, saved["entries"])
+    stepped = gpuopt.jax.step(rule, saved["params"], saved["next_grads"], state)
+    np.testing.assert_equal(gpuopt.jax.master_weights(*stepped), saved["next_weights"])
+
+
+def jax_template(rule, saved):
+    return gpuopt.jax.init(rule, saved["params"], packed=True, seed=7, **saved["options"])
+
+
+@pytest.mark.parametrize("name", JAX_RULES)
+def test_packed_jax_state_opens_from_pickle_and_flax(name):
+    saved, rule = unpickled("jax-packed.pickle")[name], JAX_RULES[name]
+    restored = serialization.from_bytes(jax_template(rule, saved), saved["flax"])
+    for state in (saved["state"], restored):
+        assert_jax_resumes(rule, state, saved)
+
+
+def test_packed_jax_state_opens_from_orbax():
+    saved, rule = unpickled("jax-packed.pickle")["bf16-8bit"], JAX_RULES["bf16-8bit"]
+    with ocp.StandardCheckpointer() as checkpointer:
+        state = checkpointer.restore(DATA / "orbax-bf16-8bit", jax_template(rule, saved))
+    assert_jax_resumes(rule, state, saved)
