@@ -7,11 +7,12 @@ DEVICE ?= cuda
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+PYTEST := $(BIN)/python $(UNDER) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+NEWEST := VENV=.venv-newest REQUIREMENTS=requirements/newest.txt
 NATIVE := $(shell find kernels cmake -type f) CMakeLists.txt pyproject.toml
 C_FILES := $(shell find kernels examples perf tests -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test test-reversed test-packages test-oldest lint format perf gpu-check
+.PHONY: setup demo test test-reversed test-packages test-oldest test-mock lint format perf gpu-check
 
 setup: $(VENV)/built
 
@@ -40,6 +41,9 @@ test-packages: setup
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements/oldest.txt PYTHON='$(PYTHON)'
+
+test-mock:
+	$(MAKE) test $(NEWEST) UNDER='-m tests.support.cudamock' ARGS='$(or $(ARGS),tests/gpu)'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -119,7 +119,7 @@ def on_gpu(backends: Sequence[str]) -> list[Phase]:
 
 
 def rehearsal() -> list[Phase]:
-    """The same flow on small stand-ins. `make test` runs the bodies of tests/gpu."""
+    """The same flow on small stand-ins. `make test-mock` runs tests/gpu."""
     quick = ["--device=cpu", "--quick"]
     verify: Command = [*_PYTHON, "gpuopt.cli", "verify", "--backend=cpu"]
     unoptimised = "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0"
@@ -129,7 +129,7 @@ def rehearsal() -> list[Phase]:
         _perf("headline", 150, *quick, "--headline=only", "--only=AdamW|Muon, 200"),
         _perf("training", 150, "training", *quick)
         | {
-            "gpu-tests": Stage([[*_PYTEST, "tests/gpu", "-k", "thread"]], 150),
+            "gpu-tests": Stage([[*_PYTEST, "tests/backends/test_definitions.py"]], 150),
             "verify": Stage([_INFO, verify], 150),
         },
         _perf("bench", 150, *quick, "--headline=skip", "--only=ResNet|Sparse SGD")

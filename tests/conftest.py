@@ -4,14 +4,14 @@ from pathlib import Path
 # Idle threads that spin would slow the other test workers several times over.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Compiled kernels stay out of the user's home.
-os.environ["GPUOPT_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "nvrtc")
+os.environ.setdefault("GPUOPT_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "nvrtc"))
 os.environ.setdefault("TRITON_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "triton"))
 os.environ.setdefault("CUPY_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "cupy"))
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import targets
+from tests.support import cudamock, targets
 
 settings.register_profile(
     "seeded",
@@ -22,8 +22,11 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# This needs real hardware, so elsewhere it is not collected. The rest of gpu/ is rehearsed.
-collect_ignore = [] if targets.HAS_GPU else ["gpu/test_on_gpu.py"]
+# `make test-mock` runs gpu/ where there is no GPU. The mock has no NCCL, and only it counts waits.
+if cudamock.IS_ACTIVE:
+    collect_ignore = ["gpu/test_nccl.py"]
+else:
+    collect_ignore = ["gpu/mocked" if targets.HAS_GPU else "gpu"]
 
 
 def pytest_report_header():

@@ -13,8 +13,8 @@ from gpuopt import arrays
 from gpuopt.dispatch import verify
 from gpuopt.rules import FORMULAS
 from gpuopt.spec.table import Variant
-from tests.support import ptx
-ptx.install()
+from tests.support.ptx import drivers
+drivers.install()
 variant = Variant(FORMULAS["Adam"], "float32", "float32", "float32", False, False)
 print(verify.compare(backend, arrays.named("numpy"), arrays.CPU, variant, clipping=True).problem)
 """

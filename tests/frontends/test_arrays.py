@@ -12,10 +12,9 @@ import torch
 import gpuopt
 from gpuopt import arrays, rules
 from gpuopt.spec.formats import numpy_dtype
-from tests.support import second_device
 from tests.support.cases import each_format
 from tests.support.runs import ROOT, randn, raw, run, snapshot
-from tests.support.targets import CPU, HAS_GPU
+from tests.support.targets import CPU
 
 host_backend = pytest.mark.parametrize("backend", ["cpu", "numpy"])
 
@@ -260,19 +259,3 @@ def test_an_unknown_keyword_is_blamed_on_what_was_called():
         gpuopt.Optimizer(rule, w, max_norm=1)
     with pytest.raises(TypeError, match=r"^gpuopt\.step\b.*'max_norm'"):
         gpuopt.step(rule, w, w, gpuopt.init(rule, w), max_norm=1)
-
-
-def test_one_norm_and_one_skip_across_devices(monkeypatch):
-    if HAS_GPU:
-        from cupy import asarray as remote
-    else:
-        second_device.install(monkeypatch)
-        remote = lambda x: x.view(second_device.Remote)  # noqa: E731
-    params = [np.zeros(1), remote(np.zeros(1))]
-    optimizer = gpuopt.Optimizer(rules.SGD(1.0), params, max_grad_norm=1.0)
-    optimizer.step([np.array([3.0]), remote(np.array([4.0]))])
-    assert (optimizer.backend, optimizer.grad_norm) == ("cpu+cupy", 5)
-    for grads in ([np.nan, 1.0], [1.0, np.inf]):
-        optimizer.step([np.array(grads[:1]), remote(np.array(grads[1:]))])
-    assert [p.item() for p in params] == pytest.approx([-0.6, -0.8])
-    assert optimizer.skipped_steps == 2

@@ -1,16 +1,17 @@
-"""CUDA's features. Without a GPU they run eagerly, which rehearses the tests that use them."""
+"""CUDA's features, for a real GPU and for the mock alike."""
 
 import contextlib
 
+import cupy
 import torch
 
-from tests.support.targets import HAS_GPU
+# Keeps a real GPU's stream behind the host. The mock's streams always are.
+BUSY_CYCLES = 200_000_000
+LAST_GPU = torch.cuda.device_count() - 1
 
 
 def warm_up(work):
     """On a side stream, as torch asks before the capture of a backward pass."""
-    if not HAS_GPU:
-        return work()
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         work()
@@ -19,24 +20,26 @@ def warm_up(work):
 
 def captured(work):
     """Returns what replays `work`, which has not run yet."""
-    if not HAS_GPU:
-        return work
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         work()
     return graph.replay
 
 
-def compiled_with_graph_trees(work):
-    torch.compiler.reset()
-    if HAS_GPU:
-        return torch.compile(work, mode="reduce-overhead")
-    return torch.compile(work, backend="aot_eager")
+def captured_by_cupy(work):
+    """The same, on CuPy's current stream, which must not be the default one."""
+    stream = cupy.cuda.get_current_stream()
+    stream.begin_capture()
+    try:
+        work()
+    finally:
+        graph = stream.end_capture()
+    return graph.launch
 
 
 @contextlib.contextmanager
 def waiting_is_an_error():
-    with contextlib.ExitStack() as stack:
-        if HAS_GPU:
-            torch.cuda.set_sync_debug_mode("error")
-            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
         yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

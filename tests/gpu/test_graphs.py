@@ -7,20 +7,9 @@ import torch
 from torch import nn
 from torch._inductor import cudagraph_trees
 
-from tests.backends.test_launches import recording
-from tests.gpu.hardware import captured, compiled_with_graph_trees, warm_up
+from tests.gpu.hardware import captured, warm_up
 from tests.support.cases import each_format
 from tests.support.runs import assert_params_close, params_of, randn, run, set_grads, snapshot
-from tests.support.targets import HAS_GPU
-
-
-def captured_step(optimizer):
-    """Without a GPU, the recorded launches hold addresses just as a graph does."""
-    if HAS_GPU:
-        return captured(optimizer.step)
-    with recording(capture=True) as (launches, _):
-        optimizer.step()
-    return lambda: [launch() for launch in launches]
 
 
 def saver_and_loader(target, dtype, options):
@@ -50,15 +39,15 @@ def assert_replays_follow(eager, graphed, replay):
 @each_format("fp32", "bf16-8bit")
 def test_a_capture_after_a_load_resumes(gpu_target, dtype, options):
     saver, loader = saver_and_loader(gpu_target, dtype, options)
-    captured_step(loader)  # A graph from before the load, which the new one replaces.
+    captured(loader.step)  # A graph from before the load, which the new one replaces.
     loader.load_state_dict(saver.state_dict())
-    assert_replays_follow(saver, loader, captured_step(loader))
+    assert_replays_follow(saver, loader, captured(loader.step))
 
 
 @each_format("fp32", "bf16-8bit", "bf16-master")
 def test_a_replay_after_a_load_resumes(gpu_target, dtype, options):
     saver, loader = saver_and_loader(gpu_target, dtype, options)
-    replay, earlier = captured_step(loader), loader.state_dict()["state"]
+    replay, earlier = captured(loader.step), loader.state_dict()["state"]
     expected = copy.deepcopy(earlier)
     loader.load_state_dict(saver.state_dict())
     assert_replays_follow(saver, loader, replay)
@@ -71,19 +60,18 @@ def test_a_replay_starts_afresh_after_loading_no_state(gpu_target, name):
         gpu_target.optimizer(name, [gpu_target.param(randn(8, 32))], lr=gpu_target.tensor(rate))
         for rate in (0.1, 0.5)
     )
-    # Recorded launches lack Muon's products, so without a GPU it steps as usual.
-    replay = captured_step(run(loader, 2))
+    replay = captured(run(loader, 2).step)
     saved = fresh.state_dict()
     saved["param_groups"][0]["lr"] = float(saved["param_groups"][0]["lr"])
     loader.load_state_dict(saved)
     params_of(loader)[0].detach().copy_(params_of(fresh)[0].detach())
-    assert_replays_follow(fresh, loader, replay if HAS_GPU or name != "Muon" else loader.step)
+    assert_replays_follow(fresh, loader, replay)
 
 
 def test_a_load_is_not_rounded_to_the_format_of_an_old_graph(gpu_target):
     saver, _ = saver_and_loader(gpu_target, torch.float32, {})
     _, loader = saver_and_loader(gpu_target, torch.float32, {"state_dtype": "bfloat16"})
-    captured_step(loader)
+    captured(loader.step)
     loader.param_groups[0]["state_dtype"] = "float32"
     loader.load_state_dict(saver.state_dict())
     loaded, saved = (optimizer.state_dict()["state"] for optimizer in (loader, saver))
@@ -93,12 +81,14 @@ def test_a_load_is_not_rounded_to_the_format_of_an_old_graph(gpu_target):
 def test_a_captured_rate_cannot_take_two_values(gpu_target):
     groups = [{"params": [gpu_target.param(randn(5))]} for _ in range(2)]
     optimizer = run(gpu_target.optimizer("AdamW", groups, lr=gpu_target.tensor(0.1)), 1)
-    captured_step(optimizer)
+    replay = captured(optimizer.step)
     saved, before = copy.deepcopy(optimizer.state_dict()), snapshot(optimizer)
     saved["param_groups"][1]["lr"] = 0.5
     with pytest.raises(ValueError, match="one tensor as the lr of several groups"):
         optimizer.load_state_dict(saved)
     assert snapshot(optimizer) == before
+    replay()
+    assert snapshot(optimizer) != before
 
 
 @each_format("fp32", "fp16-master")
@@ -159,6 +149,42 @@ def test_a_compiled_iteration_with_graph_trees_follows_the_eager_one(gpu_target)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 8)).to(gpu_target.device)
     eager = trained(copy.deepcopy(model), lambda iteration: iteration)
-    assert_params_close(trained(model, compiled_with_graph_trees), eager, 1e-5)
-    if HAS_GPU:
-        assert cudagraph_trees.get_manager(0).new_graph_id().id > 0, "nothing was recorded"
+    torch.compiler.reset()
+    assert_params_close(trained(model, torch.compile(mode="reduce-overhead")), eager, 1e-5)
+    assert cudagraph_trees.get_manager(0).new_graph_id().id > 0, "nothing was recorded"
+
+
+@each_format("fp32", "bf16-8bit", "fp16-master")
+def test_a_captured_step_follows_a_scheduler_clips_and_skips(gpu_target, dtype, options):
+    def warmed_up():
+        params = [gpu_target.param(randn(70, 96), dtype), gpu_target.param(randn(5), dtype)]
+        optimizer = gpu_target.optimizer(
+            "AdamW", params, lr=gpu_target.tensor(0.1), max_grad_norm=1.0, **options
+        )
+        return run(optimizer, 1), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    (eager, eager_rate), (graphed, graphed_rate) = warmed_up(), warmed_up()
+    replay, static_grads = captured(graphed.step), [p.grad for p in params_of(graphed)]
+    for optimizer in (eager, graphed):  # An eager step in between must not disturb the graph.
+        run(optimizer, 1, first=9)
+    for step in range(1, 5):
+        set_grads(eager, step)
+        params_of(eager)[1].grad[0] = float("inf") if step == 2 else 1
+        for grad, q in zip(static_grads, params_of(eager), strict=True):
+            grad.copy_(q.grad)
+        eager.step()
+        replay()
+        eager_rate.step()
+        graphed_rate.step()
+    assert snapshot(graphed) == snapshot(eager)
+    assert (graphed.skipped_steps, graphed.grad_norm) == (1, eager.grad_norm)
+
+
+def test_a_capture_needs_a_tensor_rate_and_existing_state(gpu_target):
+    optimizer = gpu_target.optimizer("Adam", [gpu_target.param(randn(3))])
+    set_grads(optimizer, 0)
+    with pytest.raises(RuntimeError, match="needs existing state"):
+        captured(optimizer.step)
+    optimizer.step()
+    with pytest.raises(RuntimeError, match="needs lr as a tensor"):
+        captured(optimizer.step)

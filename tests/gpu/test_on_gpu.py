@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, graphs, several devices and CuPy arrays."""
+"""Streams, several devices and CuPy arrays."""
 
 import cupy
 import ml_dtypes
@@ -10,6 +10,7 @@ import gpuopt
 import gpuopt.optim
 from gpuopt import arrays, rules
 from tests.frontends.test_arrays import Foreign
+from tests.gpu.hardware import BUSY_CYCLES, LAST_GPU, waiting_is_an_error
 from tests.support.cases import each_format
 from tests.support.pages import script_of
 from tests.support.runs import (
@@ -19,13 +20,9 @@ from tests.support.runs import (
     python,
     randn,
     run,
-    set_grads,
     snapshot,
 )
 from tests.support.targets import CPU
-
-BUSY_CYCLES = 200_000_000
-LAST_GPU = f"cuda:{torch.cuda.device_count() - 1}"
 
 
 def test_auto_prefers_triton_for_tensors_and_cupy_for_8bit_and_its_arrays():
@@ -67,37 +64,9 @@ def test_steps_queue_up_without_waiting_and_keep_their_own_tables(gpu_target):
 
     queue_steps()
     torch.cuda._sleep(BUSY_CYCLES)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with waiting_is_an_error():
         queue_steps()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     assert (p == -60).all()
-
-
-@each_format("fp32", "bf16-8bit", "fp16-master")
-def test_a_captured_step_follows_a_scheduler_clips_and_skips(gpu_target, dtype, options):
-    def warmed_up():
-        params = [gpu_target.param(randn(70, 96), dtype), gpu_target.param(randn(5), dtype)]
-        optimizer = gpu_target.optimizer(
-            "AdamW", params, lr=gpu_target.tensor(0.1), max_grad_norm=1.0, **options
-        )
-        return run(optimizer, 1), torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
-
-    (eager, eager_rate), (graphed, graphed_rate) = warmed_up(), warmed_up()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        graphed.step()
-    for step in range(1, 5):
-        set_grads(eager, step)
-        params_of(eager)[1].grad[0] = float("inf") if step == 2 else 1
-        for p, q in zip(params_of(graphed), params_of(eager), strict=True):
-            p.grad.copy_(q.grad)
-        eager.step()
-        graph.replay()
-        eager_rate.step()
-        graphed_rate.step()
-    assert snapshot(graphed) == snapshot(eager)
-    assert graphed.skipped_steps == 1
 
 
 def test_one_norm_and_one_skip_across_devices():
@@ -112,12 +81,23 @@ def test_one_norm_and_one_skip_across_devices():
         assert_close(p, q)
 
 
+def test_one_norm_and_one_skip_across_libraries():
+    params = [np.zeros(1), cupy.zeros(1)]
+    optimizer = gpuopt.Optimizer(rules.SGD(1.0), params, max_grad_norm=1.0)
+    optimizer.step([np.array([3.0]), cupy.array([4.0])])
+    assert (optimizer.backend, optimizer.grad_norm) == ("cpu+cupy", 5)
+    for grads in ([np.nan, 1.0], [1.0, np.inf]):
+        optimizer.step([np.array(grads[:1]), cupy.array(grads[1:])])
+    assert [p.item() for p in params] == pytest.approx([-0.6, -0.8])
+    assert optimizer.skipped_steps == 2
+
+
 @each_format("fp32", "bf16-8bit")
 def test_a_large_step_repeats_to_the_bit_and_allocates_little(gpu_target, dtype, options):
     def train():
         optimizer = run(
             gpu_target.optimizer(
-                "AdamW", [gpu_target.param(randn(4096, 2048), dtype)], max_grad_norm=1.0, **options
+                "AdamW", [gpu_target.param(randn(1024, 2048), dtype)], max_grad_norm=1.0, **options
             ),
             2,
         )

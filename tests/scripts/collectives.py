@@ -32,7 +32,7 @@ def shards_reach_their_owner_and_return(device, folder):
     assert shards.float().equal(-own)
 
 
-CHECKS = [norms_combine, shards_reach_their_owner_and_return]
+CHECKS = {2: [norms_combine, shards_reach_their_owner_and_return]}
 
 if __name__ == "__main__":
-    ranks.main(lambda world, device: CHECKS)
+    ranks.main(lambda world, device: CHECKS[2])

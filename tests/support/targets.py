@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 import torch
 
+from tests.support import cudamock
+
 HAS_GPU = torch.cuda.is_available() and os.environ.get("GPUOPT_TEST_DEVICE") != "cpu"
 GPU = "cuda" if HAS_GPU else "cpu"
 
 os.environ.pop("GPUOPT_BACKEND", None)
 os.environ.pop("TRITON_INTERPRET", None)
 if not HAS_GPU:
-    from tests.support import ptx
+    from tests.support.ptx import drivers
 
-    ptx.install()
+    drivers.install()
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Target:
 
 NUMPY = Target("numpy", "cpu", "host")
 CPU = Target("cpu", "cpu", "host")
-CUPY = Target("cupy", GPU, "GPU" if HAS_GPU else "compiled PTX on the host")
-TRITON = Target("triton", GPU, "GPU" if HAS_GPU else "compiled PTX on the host")
+_WHERE = "compiled PTX on the host" if not HAS_GPU else "mock GPU" if cudamock.IS_ACTIVE else "GPU"
+CUPY = Target("cupy", GPU, _WHERE)
+TRITON = Target("triton", GPU, _WHERE)
 ALL = [NUMPY, CPU, CUPY, TRITON]

@@ -33,8 +33,11 @@ union Reg {
 // As in kernel.py.
 struct Launch {
   const u64* params;
-  u32 first_block, blocks, threads, shared_bytes, reversed;
-  u32 line;  // Of a trap.
+  int (*reaches)(u64 address);  // Whether the kernel's device can. Null if it reaches all memory.
+  u8* accessed;                 // Set for each line of the PTX that has accessed global memory.
+  u32 first_block, blocks, shared_bytes, reversed;
+  u32 threads, live_threads;  // In whole warps, and as the launch asked.
+  u32 line;                   // Of a trap.
   char message[200];
 };
 
@@ -77,10 +80,17 @@ static void fill_with_poison(void* memory, u64 words) {
   for (u64 n = 1; n < words; n *= 2) memcpy(word + n, word, 8 * (2 * n < words ? n : words - n));
 }
 
-static char* global(u64 address, u32 bytes, u32 line) {
+static char* param(u64 address, u32 bytes, u32 line) {
   if (address < 4096 || address >> 48) trap(line, "invalid address %#llx", address);
   if (address & (bytes - 1)) trap(line, "misaligned address %#llx", address);
   return (char*)address;
+}
+
+static char* global(u64 address, u32 bytes, u32 line) {
+  if (now->reaches && !now->reaches(address))
+    trap(line, "%#llx is freed, pageable or on another device", address);
+  now->accessed[line] = 1;
+  return param(address, bytes, line);
 }
 
 static char* shared(u32 address, u32 bytes, u32 line) {
@@ -230,7 +240,7 @@ static void run_block(Thread* threads) {
   fill_with_poison(shared_memory, now->shared_bytes / 8 + 1);
   for (u32 k = 0; k < count; ++k) {
     fill_with_poison(threads[k].r, kRegisters);
-    threads[k].state = kReady, threads[k].point = 0;
+    threads[k].state = k < now->live_threads ? kReady : kExited, threads[k].point = 0;
   }
   for (;;) {
     for (u32 k = 0; k < count / 32; ++k) run_warp(threads, 32 * in_order(k, count / 32));
@@ -238,10 +248,10 @@ static void run_block(Thread* threads) {
     for (u32 k = 0; k < count; ++k)
       if (threads[k].state == kAtBarrier) waiting = threads + k;
     if (!waiting) return;
-    for (tid = 0; tid < count; ++tid)
+    for (tid = 0; tid < now->live_threads; ++tid)
       if (threads[tid].state != kAtBarrier || threads[tid].point != waiting->point)
         trap(waiting->line, "never reaches the barrier");
-    for (u32 k = 0; k < count; ++k) threads[k].state = kReady;
+    for (u32 k = 0; k < now->live_threads; ++k) threads[k].state = kReady;
   }
 }
 
