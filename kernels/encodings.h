@@ -109,6 +109,24 @@ GPUOPT_INLINE U code_of(Coding coding, F x, U magnitude, F inverse, U noise) {
   return lanes::max((rounded - 0x40000000u) >> 20, lanes::min(magnitude, U{} + 1u));
 }
 
+// For a magnitude that is out of range. As in fp32, a second moment overflows to infinity, which
+// stops its weight.
+template <class U>
+GPUOPT_INLINE U code_past_range(Coding coding, U magnitude) {
+  return magnitude <= kInfinityBits ? U{} + (coding == kNonNegative ? 0xF8u : 0xFFu) : U{} + 0xFFu;
+}
+
+// Whether slot 0 is a mean that slot 1, a mean square, divides.
+template <class Formula>
+constexpr bool kHasMoments =
+    Formula::kSlots == 2 && Formula::coding(0) == kSigned && Formula::coding(1) == kNonNegative;
+
+// A mean whose square is infinite moves nothing, but would coarsen the codes of its whole block.
+template <class F>
+GPUOPT_INLINE F mean_to_encode(F mean, F square) {
+  return (lanes::bits(square) & ~kSignBit) <= kLargestIn8Bit ? mean : F{};
+}
+
 // Encodes the caller's part of one block, and returns the scale. `block_max` takes a maximum
 // across all holders of the block.
 template <int N, class F, class U, class BlockMax>
@@ -134,7 +152,9 @@ GPUOPT_INLINE U encode_8bit(Coding coding, const F (&x)[N], const U (&noise)[N],
   if (__builtin_expect(overflows, 0)) {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j)
-      codes[j] = magnitude[j] <= kLargestIn8Bit ? codes[j] : U{} + (0xFFu << 8 * code_byte(coding));
+      codes[j] = magnitude[j] <= kLargestIn8Bit
+                     ? codes[j]
+                     : code_past_range(coding, magnitude[j]) << 8 * code_byte(coding);
   }
   return scale;
 }

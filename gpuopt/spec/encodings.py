@@ -19,7 +19,8 @@ HALFWAY = np.array(1 << 31, np.uint32)
 _WORD = 0xFFFFFFFF
 _INDEX_STRIDE = 0x9E3779B1
 _NOISE_MULTIPLIERS = (0xC2B2AE35, 1, 0x846CA68B, 0x27D4EB2F)
-_NON_FINITE_CODE = 0xFF
+_INFINITE_CODE, _NAN_CODE = 0xF8, 0xFF
+_LARGEST_IN_8BIT = 1.875 * 2.0**126
 _SMALLEST_SCALE = 16
 # A code's bits of mantissa, and what is added to its exponent.
 _LAYOUTS = {Coding.NON_NEGATIVE: (3, 0), Coding.SIGNED: (3, 0), Coding.FINE: (5, 11)}
@@ -110,10 +111,15 @@ def master_values(weight: NDArray[Any], entry: Mapping[str, NDArray[Any]]) -> ND
     return weight.astype(np.float32 if weight.itemsize == 2 else weight.dtype)
 
 
+def mean_to_encode(mean: Floats, square: Floats) -> Floats:
+    """A mean whose square is infinite moves nothing, but would coarsen its whole block's codes."""
+    return np.where(np.abs(square) <= _LARGEST_IN_8BIT, mean, 0)
+
+
 def encode_8bit(x: Floats, coding: Coding, random: Words) -> tuple[Bytes, Bytes]:
     """The codes and block scales of a flat array."""
     signed = coding is not Coding.NON_NEGATIVE
-    finite = np.abs(x) <= 1.875 * 2.0**126
+    finite = np.abs(x) <= _LARGEST_IN_8BIT
     y = np.where(finite, np.abs(x), 0).astype(np.float64)
     peaks = np.pad(y, (0, -y.size % SCALE_BLOCK)).reshape(-1, SCALE_BLOCK).max(axis=1)
     fraction, exponent = np.frexp(peaks)
@@ -124,7 +130,8 @@ def encode_8bit(x: Floats, coding: Coding, random: Words) -> tuple[Bytes, Bytes]
     y_scaled = np.ldexp(y, 126 - shift - scales.repeat(SCALE_BLOCK)[: y.size])
     codes = _round_small_float(y_scaled, mantissa_bits, random)
     codes = codes + 0x80 * np.signbit(x) if signed else np.maximum(codes, y > 0)
-    return np.where(finite, codes, _NON_FINITE_CODE).astype(np.uint8), scales.astype(np.uint8)
+    past_range = np.where(signed | np.isnan(x), _NAN_CODE, _INFINITE_CODE)
+    return np.where(finite, codes, past_range).astype(np.uint8), scales.astype(np.uint8)
 
 
 def decode_8bit(codes: Bytes, scales: Bytes, coding: Coding) -> Floats:
@@ -136,4 +143,5 @@ def decode_8bit(codes: Bytes, scales: Bytes, coding: Coding) -> Floats:
     non_finite = magnitude >= _FIRST_NAN[coding]
     scale = scales.repeat(SCALE_BLOCK)[: codes.size].astype(np.int32)
     y = np.where(non_finite, np.nan, np.ldexp(y, scale + shift - 127))
+    y = y if signed else np.where(codes == _INFINITE_CODE, np.inf, y)
     return np.where(signed & (codes >= 0x80), -y, y).astype(np.float32)

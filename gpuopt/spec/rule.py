@@ -66,6 +66,11 @@ class Formula:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def has_moments(self) -> bool:
+        """Whether the first slot is a mean that the second, a mean square, divides."""
+        return [slot.coding for slot in self.slots] == [Coding.SIGNED, Coding.NON_NEGATIVE]
+
 
 _LABELS = {
     "lr": "learning rate",

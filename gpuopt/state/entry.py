@@ -229,6 +229,9 @@ def _converted_slots(param: Parameter, old: Mapping[str, Any]) -> dict[str, NDAr
         else:
             values = slot_values(param, old, slot)
         if in_8bit:
+            mean, *rest = param.rule.slots
+            if param.rule.formula.has_moments and slot is mean and has_slot(old, rest[0]):
+                values = encodings.mean_to_encode(values, slot_values(param, old, rest[0]))
             flat = values.astype(np.float32).reshape(-1)
             found[codes], found[scales] = encodings.encode_8bit(
                 flat, slot.coding, encodings.HALFWAY

@@ -45,8 +45,17 @@ class CodeTile {
     peaks_[block] = p ? lanes::max(peaks_[block], peak) : peak;
   }
 
-  // `value` picks the noise, as in noise.h.
-  GPUOPT_INLINE void store(char* codes, u8* scales, int blocks, const Tile<Words>& draws, int value,
+  GPUOPT_INLINE void drop_means_of_infinite(const CodeTile& squares, int blocks) {
+    for (int block = 0; block < blocks; ++block)
+      for (int p = 0; p < kPairsPerBlock; ++p) {
+        const Pair<Floats> mean = values_[block][p], square = squares.values_[block][p];
+        set(block, p,
+            {mean_to_encode(mean.even, square.even), mean_to_encode(mean.odd, square.odd)});
+      }
+  }
+
+  // `value` picks the noise, as in noise.h. Returns whether a value was out of range.
+  GPUOPT_INLINE bool store(char* codes, u8* scales, int blocks, const Tile<Words>& draws, int value,
                            Coding coding) {
     for (int block = blocks; block < kTileBlocks; ++block) peaks_[block] = Words{};
     Words peaks = max_of_each<kTileBlocks>(peaks_);
@@ -62,7 +71,7 @@ class CodeTile {
         const Words found =
             code_of(coding, x, magnitude, inverse, noise(drawn, value)) >> 8 * code_byte(coding);
         if (__builtin_expect(overflows, 0))
-          return magnitude <= kLargestIn8Bit ? found : Words{} + 0xFFu;
+          return magnitude <= kLargestIn8Bit ? found : code_past_range(coding, magnitude);
         return found;
       };
       Words both[kPairsPerBlock];
@@ -72,6 +81,7 @@ class CodeTile {
                   code(values_[block][p].odd, draws[block][p].odd) << 8;
       lanes::store_shorts(codes + block * kScaleBlock, both);
     }
+    return overflows;
   }
 
  private:

@@ -76,9 +76,13 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
     if (!in_codes || (in_tile + 1 < kTileBlocks && block + 1 < span.blocks)) continue;
     const i64 tile = block - in_tile;
     GPUOPT_UNROLL
-    for (int k = 0; k < F::kSlots; ++k)
-      codes[k].store(span.slots[k] + tile * kScaleBlock, span.scales[k] + tile, in_tile + 1, drawn,
-                     1 + k, F::coding(k));
+    for (int k = F::kSlots - 1; k >= 0; --k) {
+      const bool overflows =
+          codes[k].store(span.slots[k] + tile * kScaleBlock, span.scales[k] + tile, in_tile + 1,
+                         drawn, 1 + k, F::coding(k));
+      if (kHasMoments<F> && k == 1 && __builtin_expect(overflows, 0))
+        codes[0].drop_means_of_infinite(codes[1], in_tile + 1);
+    }
   }
 }
 

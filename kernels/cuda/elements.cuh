@@ -103,6 +103,12 @@ class Elements {
       weight.store(at.weight + i * bytes_of(V::kWeight));
       master.store(at.master + i * V::kMasterBytes);
     }
+    if constexpr (kScaled && kHasMoments<typename V::Formula>) {
+      if (__builtin_expect(__any_sync(kWholeWarp, peak_of(false, state[1]) > kLargestIn8Bit), 0)) {
+        GPUOPT_UNROLL
+        for (int j = 0; j < N; ++j) state[0][j] = mean_to_encode(state[0][j], state[1][j]);
+      }
+    }
     GPUOPT_UNROLL
     for (int k = 0; k < V::kSlots; ++k) store_slot(k, at, i, state[k], draws, live);
   }

@@ -118,6 +118,36 @@ def test_one_infinite_gradient_costs_8bit_state_one_weight(target):
     assert torch.equal(harmed, clean)
 
 
+@pytest.mark.parametrize("name", ["AdamW", "NAdam", "Adagrad", "RMSprop"])
+@pytest.mark.parametrize("spike", [4e20, 1e21, 3e38])
+def test_a_gradient_whose_square_overflows_harms_no_weight_in_8_bits(target, name, spike):
+    moves = {}
+    for state_dtype in ("float32", "8bit"):
+        p = target.param(torch.zeros(65, 32))  # Whole tiles, and a tail.
+        optimizer, trail = target.optimizer(name, [p], state_dtype=state_dtype), []
+        for step in range(60):
+            p.grad = target.tensor(randn(65, 32, seed=step))
+            p.grad[:, 7] *= 0 if step == 10 else 1
+            p.grad[:, 7] += spike if step == 10 else 0
+            optimizer.step()
+            trail.append(p.detach().clone())
+        moves[state_dtype] = torch.stack(trail).diff(dim=0).abs()
+    assert moves["8bit"].max() < 1.5 * moves["float32"].max()
+    others = torch.arange(32) != 7
+    assert 0.9 < moves["8bit"][..., others].mean() / moves["float32"][..., others].mean() < 1.1
+
+
+def test_an_infinite_second_moment_converts_to_8_bits_and_back(target):
+    wide = run(target.optimizer("Adam", [target.param(torch.zeros(2, 32))]), 1)
+    params_of(wide)[0].grad[1, 7] = 1e30
+    wide.step()
+    narrow = target.optimizer("Adam", params_of(wide), state_dtype="8bit")
+    narrow.load_state_dict(wide.state_dict())
+    expected = wide.export_state_dict()["state"]
+    expected[0]["exp_avg"][1, 7] = 0
+    torch.testing.assert_close(narrow.export_state_dict()["state"], expected, rtol=2**-4, atol=1e-5)
+
+
 def test_which_tensors_get_8bit_state(target):
     shapes = {
         (4, 64): "8bit",

@@ -99,6 +99,9 @@ class FlatTensor:
             w = _apply(rule, w, g * grad_factor, state, step, sparse)
             drawn = encodings.draw(self._seed, step, indices, g)
             self._store_weight(indices, w, encodings.noise(drawn, 0))
+            if self._format.state == formats.EIGHT_BIT and rule.formula.has_moments:
+                mean, square = (slot.key for slot in self._slots)
+                state[mean] = encodings.mean_to_encode(state[mean], state[square])
             for k, slot in enumerate(self._slots):
                 self._store_slot(slot, indices, state[slot.key], encodings.noise(drawn, 1 + k))
 

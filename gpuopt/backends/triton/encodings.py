@@ -131,6 +131,11 @@ def scale_of_peak(peak_bits: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def mean_to_encode(mean: tl.tensor, square: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(square) <= 1.875 * 2.0**126, mean, 0.0)
+
+
+@triton.jit
 def encode_8bit(
     x: tl.tensor, random: tl.tensor, CODING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -148,4 +153,5 @@ def encode_8bit(
         code |= (bits(x) >> 24) & 0x80
     else:
         code = tl.where(y > 0, tl.maximum(code, 0x401), code)
-    return tl.where(finite, code, 0xFF), scales
+        code = tl.where(finite, code, 0xF8)
+    return tl.where(finite if SIGNED else x == x, code, 0xFF), scales

@@ -72,6 +72,7 @@ class UpdateConstants(GradientConstants):
     overwrites: bool
     slots: int
     codings: int  # Two bits for each slot.
+    has_moments: bool
     has_master: bool
     weight: Any
     master: Any
@@ -116,6 +117,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         overwrites=variant.formula.overwrites,
         slots=len(slots),
         codings=sum(slot.coding << 2 * k for k, slot in enumerate(slots)),
+        has_moments=variant.formula.has_moments,
         has_master=variant.master,
         weight=weight,
         master=master,

@@ -46,13 +46,19 @@ _RANK_OF_ZERO = tl.constexpr((2**31 - 1 - 2 * 0x7EF00000) % 2**32)
 
 
 def _four_codes(signed: bool) -> str:
-    """From four words, and then the ranks of their values."""
+    """From four words, then the ranks of their values, and then those values."""
     lines, zero = ["{ .reg .pred p; .reg .b32 a, b, c, d;"], _RANK_OF_ZERO.value - 2**32
     for k, word in enumerate("abcd"):
         lines.append(f"mov.b32 {word}, ${1 + k};")
         if not signed:  # A positive value keeps code 1.
             lines.append(f"setp.gt.s32 p, ${5 + k}, {zero}; @p max.u32 {word}, {word}, {1 << 20};")
-        lines.append(f"setp.lt.s32 p, ${5 + k}, {zero}; @p mov.b32 {word}, {0xFF << 20};")
+        # Times four, what is out of range is infinity or NaN, whose own bits hold their codes.
+        past = (
+            f"mov.b32 {word}, {0xFF << 20}"
+            if signed
+            else f"mul.rn.f32 {word}, ${9 + k}, 0f40800000"
+        )
+        lines.append(f"setp.lt.s32 p, ${5 + k}, {zero}; @p {past};")
     lines.append("""
         prmt.b32 a, a, b, 0x7632; prmt.b32 b, c, d, 0x7632;
         shl.b32 c, a, 4; shl.b32 d, b, 4; prmt.b32 $0, c, d, 0x7531;""")
@@ -100,5 +106,6 @@ def encode_8bit(
     scaled = (x if SIGNED else tl.abs(x)) * repeat(from_bits((254 - scales) << 23), 32)
     words = bits(scaled * tl.full((), 2.0**-127, tl.float32)) + (random >> 12)
     PTX: tl.constexpr = _SIGNED_CODES if SIGNED else _PLAIN_CODES
-    codes = tl.inline_asm_elementwise(PTX, "=r,r,r,r,r,r,r,r,r", [words, ranks], tl.uint8, True, 4)
+    OPERANDS: tl.constexpr = "=r,r,r,r,r,r,r,r,r,r,r,r,r"
+    codes = tl.inline_asm_elementwise(PTX, OPERANDS, [words, ranks, bits(x)], tl.uint8, True, 4)
     return codes, scales

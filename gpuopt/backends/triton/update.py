@@ -142,6 +142,8 @@ def _store_state(
     T: tl.constexpr,
 ) -> None:
     SLOTS: tl.constexpr = V.slots
+    if V.state == tl.uint8 and V.has_moments:
+        state = encodings.mean_to_encode(state[0], state[1]), state[1]
     for k in tl.static_range(SLOTS):
         noise = encodings.noise(drawn, 1 + k)
         if V.state == tl.uint8:
