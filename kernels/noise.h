@@ -30,6 +30,14 @@ GPUOPT_INLINE U draw(U counter, U gradient_bits) {
   return x * lanes::swap_halves(x);
 }
 
+// Where the weight rounds, its bits join the counter. Otherwise a draw that repeats, as under
+// restarts with one gradient, would move it by a whole unit again and again. They go to the other
+// half than the gradient's, which near a minimum fall just as the weight's rise.
+template <class F>
+GPUOPT_INLINE auto salt_of(F weight) {
+  return lanes::swap_halves(lanes::bits(weight));
+}
+
 // One draw serves all of an element's values: each takes the top bits of its own multiple.
 // Value 0 is the weight and 1 + k is slot k.
 template <class U>

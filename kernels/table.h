@@ -85,6 +85,8 @@ GPUOPT_CONSTEXPR int master_bytes(Variant v) {
   return !v.master ? 0 : v.weight == Dtype::kBfloat16 ? 2 : 4;
 }
 
+GPUOPT_CONSTEXPR bool rounds_weight(Variant v) { return bytes_of(v.weight) == 2 && !v.master; }
+
 // Consecutive elements that a GPU thread takes: 16 bytes of the widest array.
 GPUOPT_CONSTEXPR int vector_elements(Variant v) {
   int widest = bytes_of(v.weight);

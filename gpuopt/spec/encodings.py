@@ -38,13 +38,24 @@ def shard_seed(seed: int, shard: int = 0) -> int:
     return _mix(_mix(_mix(seed + _INDEX_STRIDE) + (seed >> 32)) + shard)
 
 
-def draw(seed: int, step: int, indices: NDArray[np.int64], gradient: NDArray[Any]) -> Words:
+def _swap_halves(x: Words) -> Words:
+    return x << 16 | x >> 16
+
+
+def draw(
+    seed: int,
+    step: int,
+    indices: NDArray[np.int64],
+    gradient: NDArray[Any],
+    rounded_weight: NDArray[Any] | None = None,
+) -> Words:
     """A random word per element. `seed` comes from `shard_seed`."""
     counter = indices.astype(np.uint32) * _INDEX_STRIDE + _mix(seed + _mix(step))
     x = counter + gradient.astype(np.float32).view(np.uint32)
+    if rounded_weight is not None:
+        x += _swap_halves(rounded_weight.astype(np.float32).view(np.uint32))
     # Swapping the halves brings the high bits down, so that the product depends on all of them.
-    words: Words = x * (x << 16 | x >> 16)
-    return words
+    return x * _swap_halves(x)
 
 
 def noise(drawn: Words, value: int) -> Words:

@@ -54,9 +54,11 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       }
       Pair<Floats> w =
           v.master ? load_master(weight, master, v.weight) : load_pair(weight, v.weight);
+      Pair<Words> counters{counter, counter + kIndexStride};
+      if (rounds_weight(v)) counters.even += salt_of(w.even), counters.odd += salt_of(w.odd);
       w = {apply<F>(w.even, g.even, even, c, mode), apply<F>(w.odd, g.odd, odd, c, mode)};
-      const Pair<Words> draws{draw(counter, lanes::bits(g.even)),
-                              draw(counter + kIndexStride, lanes::bits(g.odd))};
+      const Pair<Words> draws{draw(counters.even, lanes::bits(g.even)),
+                              draw(counters.odd, lanes::bits(g.odd))};
       GPUOPT_UNROLL
       for (int k = 0; k < F::kSlots; ++k) {
         if (in_codes) {

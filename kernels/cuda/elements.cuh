@@ -33,8 +33,10 @@ struct Static {
                                     : kState == Dtype::kUint8  ? kRegistersFor8Bit
                                     : kSlots == 3 || kHasMaster || kWeight != kGrad ? 80
                                                                                     : 64;
+  static constexpr bool kRoundsWeight =
+      rounds_weight({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   // Only formats that round have so many instructions that a loop for the usual Mode pays.
-  static constexpr bool kRounds = (bytes_of(kWeight) == 2 && !kHasMaster) || bytes_of(kState) < 4;
+  static constexpr bool kRounds = kRoundsWeight || bytes_of(kState) < 4;
   using Real = typename Arithmetic<kWeight>::Type;
 };
 
@@ -90,8 +92,9 @@ class Elements {
       const Real w = apply<typename V::Formula>(full_weight(j), g[j], s, at.coefficients, mode);
       GPUOPT_UNROLL
       for (int k = 0; k < V::kSlots; ++k) state[k][j] = s[k];
-      if constexpr (V::kWeight != Dtype::kFloat64)
-        draws[j] = draw(at.counter + u32(i + j) * kIndexStride, lanes::bits(g[j]));
+      u32 counter = at.counter + u32(i + j) * kIndexStride;
+      if constexpr (V::kRoundsWeight) counter += salt_of(full_weight(j));
+      if constexpr (V::kWeight != Dtype::kFloat64) draws[j] = draw(counter, lanes::bits(g[j]));
       if constexpr (V::kMasterBytes == 0) {
         encode<V::kWeight, N>(weight, j, w, noise(draws[j], 0));
       } else {

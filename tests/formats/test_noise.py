@@ -7,14 +7,15 @@ import torch
 from gpuopt.spec import encodings
 from tests.support.cases import each_format
 from tests.support.runs import randn, raw, snapshot
+from tests.support.targets import CPU
 
 SAMPLES = np.arange(1 << 18)
 SIGMA = len(SAMPLES) ** -0.5
 
 
-def words(seed=0, shard=0, step=1, shift=0, gradient=1.0, value=0, indices=SAMPLES):
-    gradients = np.full(len(indices), gradient, np.float32)
-    drawn = encodings.draw(encodings.shard_seed(seed, shard), step, indices + shift, gradients)
+def words(seed=0, shard=0, step=1, shift=0, gradient=1.0, value=0, indices=SAMPLES, weight=0):
+    values = (np.full(len(indices), x, np.float32) for x in (gradient, weight))
+    drawn = encodings.draw(encodings.shard_seed(seed, shard), step, indices + shift, *values)
     return encodings.noise(drawn, value)
 
 
@@ -39,6 +40,7 @@ def test_noise_is_uncorrelated_between_steps_neighbours_slots_and_gradients(valu
     others = [{"seed": 1}, {"seed": 2**32}, {"shard": 1}, {"step": 2}, {"step": 3}]
     others += [{"shift": shift} for shift in (1, 2, 3, 8, 32, 768, 65536)]
     others += [{"gradient": g} for g in (0, -1, 0.5, 2, 3, 1 + 2**-7, 1 + 2**-23)]
+    others += [{"weight": w} for w in (1, -1, 1 - 2**-8, 1 - 2**-7, 1 - 2**-11)]
     others += [{"value": other} for other in range(4) if other != value]
     uniform = np.array([words(**{"value": value, **other}) for other in [{}, *others]]) / 2**32
     for rounds_up in (uniform, uniform < 0.5, uniform < 0.02):
@@ -65,6 +67,28 @@ def test_training_in_short_rounds_moves_every_weight(target, restart):
     assert p.float().mean().item() == pytest.approx(0.9, abs=0.002)
     assert p.float().std().item() < 0.025
     assert 0.78 < p.min() < p.max() < 1
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("name", "lr", "gradient_at"),
+    [
+        ("AdamW", 1e-3, torch.zeros_like),
+        ("SGD", 1e-5, torch.ones_like),
+        ("SGD", 2e-5, lambda p: p.detach() - 1.5),  # Its bits fall as the weight's rise.
+    ],
+    ids=["decay", "constant", "quadratic"],
+)
+def test_restarts_with_a_repeating_gradient_let_no_weight_run_away(name, lr, gradient_at, dtype):
+    # On the CPU backend alone: the others draw the same words.
+    narrow, wide = (CPU.param(torch.full((8192,), 0.75), kind) for kind in (dtype, torch.float32))
+    for p in (narrow, wide):
+        for _ in range(500):
+            optimizer = CPU.optimizer(name, [p], lr=lr)
+            for _ in range(10):
+                p.grad = gradient_at(p)
+                optimizer.step()
+    assert ((narrow.float() - 0.75) / (wide - 0.75)).max() < 1
 
 
 @each_format("bf16", "bf16-8bit", "fp16", "fp32-bf16")

@@ -97,7 +97,7 @@ class FlatTensor:
             state = {slot.key: self._load_slot(slot, indices) for slot in self._slots} | products
             w, sparse = self._load_weight(indices), self._rows is not None
             w = _apply(rule, w, g * grad_factor, state, step, sparse)
-            drawn = encodings.draw(self._seed, step, indices, g)
+            drawn = self._draw_for_weight(step, indices, g)
             self._store_weight(indices, w, encodings.noise(drawn, 0))
             if self._format.state == formats.EIGHT_BIT and rule.formula.has_moments:
                 mean, square = (slot.key for slot in self._slots)
@@ -115,8 +115,14 @@ class FlatTensor:
         self._store_slot(slot, indices, state[slot.key], encodings.noise(drawn, 1))
         x = self._orthogonalized(rule, direction) if all(self._param.shape) else direction
         w = self._load_weight(indices) * (1 - rule.lr * rule.weight_decay) - rule.lr * x
-        drawn = encodings.draw(self._seed, step, indices, x)
+        drawn = self._draw_for_weight(step, indices, x)
         self._store_weight(indices, w, encodings.noise(drawn, 0))
+
+    def _draw_for_weight(self, step: int, indices: Indices, g: NDArray[Any]) -> Words:
+        rounds = self._weight.itemsize == 2 and not self._format.master
+        return encodings.draw(
+            self._seed, step, indices, g, self._weight[indices] if rounds else None
+        )
 
     def _orthogonalized(self, rule: rules.Muon, flat: NDArray[Any]) -> NDArray[Any]:
         """From memory order to the parameter's shape, across all ranks, and back."""

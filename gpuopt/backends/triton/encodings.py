@@ -30,9 +30,14 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def swap_halves(x: tl.tensor) -> tl.tensor:
+    return x << 16 | x >> 16
+
+
+@triton.jit
 def draw(counter: tl.tensor, gradient: tl.tensor) -> tl.tensor:
     x = counter + bits(gradient.to(tl.float32))
-    return x * (x << 16 | x >> 16)
+    return x * swap_halves(x)
 
 
 @triton.jit

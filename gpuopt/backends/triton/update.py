@@ -169,14 +169,17 @@ def _update_tile(
 ) -> None:
     """Updates T.size elements from `first`, or `count` of them in a masked tile."""
     weight = _load(at.weight, first, count, V.weight, T)
+    counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
+    counters += first.to(tl.uint32) * encodings.INDEX_STRIDE + c.key
     if V.has_master:
         w = encodings.join_master(weight, _load(at.master, first, count, V.master, T))
     else:
         w = _decode(weight, V)
+        if V.weight.primitive_bitwidth == 16:
+            counters += encodings.swap_halves(encodings.bits(w))
     w, state = apply(w, g, _load_state(at, first, count, V, T), c, V)
 
-    counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
-    drawn = encodings.draw(counters + (first.to(tl.uint32) * encodings.INDEX_STRIDE + c.key), g)
+    drawn = encodings.draw(counters, g)
     if V.has_master:
         rounded, master = encodings.split_master(w, V.weight)
         _store(at.master, first, count, master, V.master, T)
