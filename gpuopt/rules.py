@@ -152,6 +152,14 @@ class Adagrad(Rule):
         return rate * g / _root(s, self.eps, self.eps_inside_sqrt)
 
 
+_ACC_DELTA = Slot(
+    "acc_delta",
+    Coding.NON_NEGATIVE,
+    narrowest="bfloat16",
+    refusal="Adadelta, whose steps would feed on the rounding noise and grow: use 'bfloat16'",
+)
+
+
 @dataclass(frozen=True)
 class Adadelta(Rule):
     """Scales by the ratio of recent steps to recent gradients."""
@@ -163,7 +171,7 @@ class Adadelta(Rule):
     maximize: bool = False
     decoupled_weight_decay: bool = False
 
-    formulas = (Formula("Adadelta", (_SQUARE_AVG, Slot("acc_delta", Coding.NON_NEGATIVE))),)
+    formulas = (Formula("Adadelta", (_SQUARE_AVG, _ACC_DELTA)),)
     examples = ({"lr": 0.5, "rho": 0.7, "eps": 0.01, "weight_decay": 0.1},)
 
     @property

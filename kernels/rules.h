@@ -79,7 +79,7 @@ struct Adagrad : Slots<Dtype::kUint8, kNonNegative> {
   }
 };
 
-struct Adadelta : Slots<Dtype::kUint8, kNonNegative, kNonNegative> {
+struct Adadelta : Slots<Dtype::kBfloat16, kNonNegative, kNonNegative> {
   static constexpr const char* kName = "Adadelta";
   struct Numbers {
     double eps, rho;
@@ -91,7 +91,9 @@ struct Adadelta : Slots<Dtype::kUint8, kNonNegative, kNonNegative> {
   };
 
   static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
-    return {average(n.rho), guarded_root(step, n.eps, true).eps_inside};
+    const double eps = guarded_root(step, n.eps, true).eps_inside;
+    step.unusual_root = false;  // `update` takes its own roots, the same in every Mode.
+    return {average(n.rho), eps};
   }
 
   template <class T>

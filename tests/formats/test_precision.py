@@ -228,7 +228,4 @@ def test_mean_step_size_over_10000_steps_is_within_3_percent_of_fp32(rule, mean,
         key: round(float(value / travel["float32", None]), 4) for key, value in travel.items()
     }
     print(ratios)
-    if isinstance(rule, rules.Adadelta) and spread < mean:  # The limit in docs/formats.md.
-        for dtype in ("float32", "bfloat16"):
-            assert ratios.pop((dtype, "8bit")) == pytest.approx(1.19, abs=0.03)
     assert all(abs(ratio - 1) < 0.03 for ratio in ratios.values()), ratios

@@ -18,13 +18,20 @@ from torch.distributed.checkpoint.state_dict import (
 
 import gpuopt.jax
 from gpuopt import rules
+from gpuopt.optimizer import npz
+from gpuopt.spec import encodings
+from gpuopt.spec.rule import Coding
 from tests.frontends.test_released_checkpoints import assert_state_and_next_step
-from tests.support.runs import ROOT
+from tests.support.pages import script_of
+from tests.support.runs import ROOT, run
 from tests.support.targets import CPU
 
 DATA = ROOT / "tests/data/0.2.0"
 SAVED = torch.load(DATA / "state-dicts.pt", weights_only=True)
 IN_DCP = ["AdamW-bf16-8bit", "AdamW-bf16-master", "Muon-fp32", "Muon-bf16-8bit", "NAdam-bf16-8bit"]
+# Their optimizers no longer take the format that these were saved in. Its values fit in bfloat16.
+MIGRATED = ["Adadelta-bf16-8bit"]
+UNCHANGED = [name for name in SAVED if name not in MIGRATED]
 JAX_RULES = {"fp32": rules.NAdam(0.01), "bf16-8bit": rules.AdamW(0.01)}
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -32,6 +39,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 def unpickled(file):
     return pickle.loads((DATA / file).read_bytes())
+
+
+def migration(name):
+    page = {}
+    exec(script_of(ROOT / "docs/migrations.md"), page)
+    return page[name]
 
 
 def model_and_optimizer(saved, **options):
@@ -49,14 +62,14 @@ def assert_resumes(optimizer, saved):
     assert_state_and_next_step(optimizer, saved["state"], saved, slack)
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", UNCHANGED)
 def test_a_state_dict_opens(name):
     _, optimizer = model_and_optimizer(SAVED[name], **SAVED[name]["options"])
     optimizer.load_state_dict(SAVED[name]["optimizer"])
     assert_resumes(optimizer, SAVED[name])
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", UNCHANGED)
 def test_a_pickled_optimizer_opens(name):
     assert_resumes(unpickled("optimizers.pickle")[name], SAVED[name])
 
@@ -73,6 +86,58 @@ def test_a_distributed_checkpoint_opens(name, folder):
     if name == "Muon-fp32":  # As in torch it asks for no count, on which no update depends.
         saved["state"][0]["step"].fill_(1)
     assert_resumes(optimizer, saved)
+
+
+def assert_holds_every_value(optimizer, saved):
+    torch.testing.assert_close(
+        optimizer.export_state_dict()["state"], saved["exported"], rtol=0, atol=0
+    )
+    assert optimizer.options.seed == 7
+    run(optimizer, 1)
+
+
+@pytest.mark.parametrize("name", MIGRATED)
+def test_a_retired_format_opens_in_bfloat16(name):
+    for source in (SAVED[name]["optimizer"], unpickled("optimizers.pickle")[name].state_dict()):
+        _, optimizer = model_and_optimizer(SAVED[name], state_dtype="bfloat16")
+        optimizer.load_state_dict(source)
+        assert_holds_every_value(optimizer, SAVED[name])
+
+
+@pytest.mark.parametrize("folder", ["dcp", "dcp-flattened"])
+@pytest.mark.parametrize("name", MIGRATED)
+def test_a_distributed_checkpoint_of_a_retired_format_migrates(name, folder, tmp_path):
+    model, optimizer = model_and_optimizer(SAVED[name], state_dtype="bfloat16")
+    migration("load_whole")(model, optimizer, DATA / folder, name, tmp_path / "whole.pt")
+    assert_holds_every_value(optimizer, SAVED[name])
+
+
+def test_8bit_adadelta_of_arrays_opens_in_bfloat16():
+    saved = unpickled("arrays.pickle")["adadelta"]
+    options = {"state_dtype": "bfloat16", "master_weights": True}
+    optimizer = gpuopt.Optimizer(rules.Adadelta(), saved["optimizer"].params, **options)
+    for source in (npz.read(DATA / "adadelta.npz"), saved["optimizer"].state_dict()):
+        optimizer.load_state_dict(source)
+        assert_decodes(saved["state"]["state"]["['w']"], optimizer.state.entries[1])
+
+
+def assert_decodes(old, new):
+    for key in ("square_avg", "acc_delta"):
+        codes, scales = (np.ravel(old[f"{key}_{part}"]) for part in ("codes", "scales"))
+        values = encodings.decode_8bit(codes, scales, Coding.NON_NEGATIVE)
+        np.testing.assert_array_equal(np.ravel(new[key]).astype(np.float32), values)
+
+
+def test_8bit_adadelta_of_jax_migrates():
+    saved = unpickled("jax-packed.pickle")["adadelta"]
+
+    def restore(template):
+        return serialization.from_bytes(template, saved["flax"])
+
+    state = migration("widened_adadelta")(saved["params"], restore, packed=True, seed=7)
+    assert_decodes(saved["entries"]["w"], state.entries["w"])
+    _, state = gpuopt.jax.step(rules.Adadelta(), saved["params"], saved["next_grads"], state)
+    assert state.counts.tolist() == [4, 4]
 
 
 def test_arrays_with_a_tree_of_rules_open():

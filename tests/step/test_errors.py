@@ -54,6 +54,7 @@ def test_bad_hyperparameters_are_named(name, key, bad):
         ("Adam", {"max_norm": 1.0}, "max_norm"),
         ("Adam", {"amsgrad": True, "state_dtype": "8bit"}, "amsgrad"),
         ("Adamax", {"state_dtype": "8bit"}, "Adamax"),
+        ("Adadelta", {"state_dtype": "8bit"}, "Adadelta"),
         ("RMSprop", {"centered": True, "state_dtype": "bfloat16"}, "centered"),
     ],
 )

@@ -36,7 +36,7 @@ def test_the_thread_count_changes_no_bit(dtype, options):
 def test_the_instruction_set_changes_no_bit(dtype, options, monkeypatch):
     refused = ("centered", "amsgrad") if "state_dtype" in options else ()
     for name, arguments in RULES:
-        too_narrow = name == "Adamax" and options.get("state_dtype") == "8bit"
+        too_narrow = name in ("Adamax", "Adadelta") and options.get("state_dtype") == "8bit"
         if not (too_narrow or any(flag in arguments for flag in refused)):
             results = []
             for isa in native.instruction_sets():
