@@ -73,6 +73,21 @@ bool holds_low_bits(const View& v, const View& weight, i64 count) {
          pairs_with(v, last, 2, weight, count);
 }
 
+// Whether `v` has a scale for each block of the weight's memory, in that order. Saved scales tell
+// by their shape along which dimension their blocks run, which must be the weight's innermost.
+bool holds_scales(const View& v, const View& weight) {
+  if (v.ndim != weight.ndim || v.ndim == 1) return is_contiguous(v) && is_contiguous(weight);
+  const i64 bytes = bytes_of(weight.dtype);
+  for (int d = 0; d < v.ndim; ++d) {
+    const i64 stride = weight.strides[d] * weight.stride_bytes;
+    const bool innermost = weight.shape[d] != 1 && stride == bytes;
+    if (v.shape[d] * (innermost ? kScaleBlock : 1) != weight.shape[d]) return false;
+    const i64 expected = v.strides[d] * v.stride_bytes * bytes * (innermost ? 1 : kScaleBlock);
+    if (v.shape[d] != 1 && stride != expected) return false;
+  }
+  return true;
+}
+
 // The host's loops take any alignment, which weights mapped from a safetensors file may have.
 bool is_reachable(const View& v, Device device, i64 count) {
   return v.device == device && (v.address || count == 0) &&
@@ -147,7 +162,7 @@ const char* check_state(const Tensor& t, i64 count) {
     const View& scales = t.scales[k];
     if (scales.dtype != Dtype::kUint8 || !is_writable(scales, device, count) ||
         element_count(scales) != (count + kScaleBlock - 1) / kScaleBlock ||
-        (count && !(is_contiguous(scales) && is_contiguous(t.weight))))
+        (count && !holds_scales(scales, t.weight)))
       return "its 8-bit scales are null or do not fit it";
   }
   return nullptr;

@@ -97,8 +97,20 @@ class Library(abc.ABC):
 
     def zeros(self, shape: Shape, dtype: str, device: Device, order: Shape | None = None) -> Array:
         array = self.empty(shape, dtype, device, order)
-        with self.on(device):
-            array[...] = 0
+        self.fill(array, 0)
+        return array
+
+    def fill(self, array: Array, value: complex) -> None:
+        """By a kernel, where assigning a number would copy it and wait."""
+        array.fill(value)
+
+    def full(
+        self, shape: Shape, value: complex, dtype: str, device: Device, order: Shape | None = None
+    ) -> Array:
+        if not value:
+            return self.zeros(shape, dtype, device, order)
+        array = self.empty(shape, dtype, device, order)
+        self.fill(array, value)
         return array
 
     def address(self, array: Array) -> int:

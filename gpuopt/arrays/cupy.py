@@ -42,6 +42,10 @@ class CupyLibrary(Library):
             array.data.memset_async(0, array.nbytes)
         return array
 
+    def fill(self, array: Array, value: complex) -> None:
+        with array.device:
+            array.fill(value)
+
     def copy(self, destination: Array, source: Array) -> None:
         if source.device != destination.device:
             # CuPy does not order a copy between devices against the streams of both.

@@ -115,6 +115,9 @@ class TorchLibrary(Library):
         extension.native.zero_memory(array.data_ptr(), array.nbytes, self.threads())
         return array
 
+    def fill(self, array: Array, value: complex) -> None:
+        array.detach().fill_(value)
+
     def likeness(self, array: Array) -> Hashable | None:
         is_plain = (
             type(array) in (torch.nn.Parameter, torch.Tensor) and array.layout == torch.strided

@@ -79,6 +79,10 @@ class Admitted:
             )
         if param.local is not param.array:
             raise ArrayTypeError("an array is sparse, which a DTensor's cannot be")
+        if param.format.block_dim is not None:
+            raise ArrayValueError(
+                "an array is sparse, so with state_dtype='8bit' its parameter must be contiguous"
+            )
         width = rows.values.shape[1]
         if param.format.state == formats.EIGHT_BIT and width % formats.SCALE_BLOCK:
             raise ArrayValueError(

@@ -104,7 +104,7 @@ class Dispatcher:
             return None
         # A rank with nothing to update must still take part in the others' norm.
         norm, skipped = self.runner.status_on(shared.library, shared.device)
-        norm[...] = 0
+        shared.library.fill(norm, 0)
         shared.combine(norm, request.found_inf)
         skipped += ~(norm < math.inf)
         return norm

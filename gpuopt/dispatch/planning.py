@@ -118,7 +118,7 @@ class WorkBuilder:
                 ((_, _, param),) = request.parameters([k])
                 self._note(param)
                 template = templates[group, likeness] = Template(param)
-            if not entry and template.starts_at_zero:
+            if not entry:
                 fresh[k] = template.fresh_entry()
             elif not (isinstance(entry, dict) and entry.keys() == template.makers.keys()):
                 continue

@@ -4,13 +4,15 @@ It checks nothing of the other tensors. The native planner does, and sends any t
 to the careful path in admission.py.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 from gpuopt.arrays import Array, Shape
 from gpuopt.backends import formulas
-from gpuopt.spec import table
-from gpuopt.state.entry import COUNT_DTYPE, Entry
+from gpuopt.spec import encodings, table
+from gpuopt.state.entry import Entry
+from gpuopt.state.numbers import COUNT_DTYPE
 from gpuopt.state.parameter import Parameter
 
 
@@ -33,19 +35,16 @@ def binding_of(param: Parameter) -> tuple[Any, ...]:
 class Template:
     def __init__(self, param: Parameter) -> None:
         self.binding = binding_of(param)
-        self._product = param.rule.formula.product
-        self.starts_at_zero = not any(slot.first_value for slot in param.rule.slots)
+        library, device = param.library, param.view.device
         arrays: list[tuple[str, Shape, str]] = [(k, (), COUNT_DTYPE) for k in param.scalar_keys()]
         arrays += [(buffer.key, shape, buffer.dtype) for buffer, shape in param.buffers()]
+        fills = encodings.first_values(param.rule, param.format)
         self.makers: dict[str, Callable[[], Array]] = {
-            key: param.library.zeros_maker(shape, dtype, param.view.device)
+            key: functools.partial(library.full, shape, fills[key], dtype, device)
+            if key in fills
+            else library.zeros_maker(shape, dtype, device)
             for key, shape, dtype in arrays
         }
-        self._on_device = param.library.on(param.view.device)
 
     def fresh_entry(self) -> Entry:
-        entry = {key: make() for key, make in self.makers.items()}
-        if self._product:
-            with self._on_device:
-                entry[self._product][...] = 1
-        return entry
+        return {key: make() for key, make in self.makers.items()}

@@ -14,8 +14,9 @@ from gpuopt.options import Options
 from gpuopt.spec import formats
 from gpuopt.spec.table import Variant
 from gpuopt.state import master
-from gpuopt.state.entry import Entry, fit_entry, slot_values
+from gpuopt.state.entry import Entry, fit_entry
 from gpuopt.state.parameter import Group, Parameter
+from gpuopt.state.reading import slot_values
 
 # Shape, then the offsets of weight and gradient in their buffers: each takes another path.
 _TENSORS = (((33, 128), 0, 0), ((9, 128), 0, 1), ((3, 160), 3, 0))

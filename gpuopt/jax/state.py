@@ -16,7 +16,7 @@ from gpuopt.jax.packing import Packed
 from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
-from gpuopt.spec.formats import EIGHT_BIT, Buffer, Format
+from gpuopt.spec.formats import Buffer, Format
 from gpuopt.spec.rule import Rule, check_one_pass
 from gpuopt.trees import Tree
 
@@ -73,20 +73,6 @@ def _buffer_spec(param_spec: PartitionSpec, ndim: int) -> PartitionSpec:
     return PartitionSpec(*tuple(param_spec)[:ndim])
 
 
-def _first_values(rule: Rule, format: Format) -> dict[str, Any]:
-    """By key, what fills the arrays that do not start at zero."""
-    fills: dict[str, Any] = {rule.formula.product: 1} if rule.formula.product else {}
-    for slot in rule.slots:
-        value = slot.first_value
-        if value and format.state == EIGHT_BIT:
-            as_array = np.array([value], np.float32)
-            code, scale = encodings.encode_8bit(as_array, slot.coding, encodings.HALFWAY)
-            fills |= {formats.codes_key(slot): code[0], formats.scales_key(slot): scale[0]}
-        elif value:
-            fills[slot.key] = complex(value, value) if format.weight in formats.COMPLEX else value
-    return fills
-
-
 def _placement(param: Any) -> tuple[Any, PartitionSpec]:
     sharding = jax.typeof(param).sharding if isinstance(param, jax.core.Tracer) else param.sharding
     return sharding, sharding.spec if isinstance(sharding, NamedSharding) else PartitionSpec()
@@ -102,9 +88,9 @@ def is_sharded(param: Any) -> bool:
 
 def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Array]:
     sharding, spec = _placement(param)
-    blocks = formats.holds_blocks(param.shape, contiguous=True, sharded=is_sharded(param))
+    blocks = formats.holds_blocks(param.shape, sharded=is_sharded(param))
     format = format_of(rule, param, options, blocks)
-    fills = _first_values(rule, format)
+    fills = encodings.first_values(rule, format)
     entry = {}
     for key, dtype, shape in buffers_of(rule, format, param.shape):
         place = (

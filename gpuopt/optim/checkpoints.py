@@ -23,8 +23,9 @@ from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
-from gpuopt.state.entry import Entry, has_slot, load_entry, slot_values
+from gpuopt.state.entry import Entry, load_entry
 from gpuopt.state.parameter import Parameter
+from gpuopt.state.reading import has_slot, slot_values
 
 # In place of `seed: 0`, which a distributed checkpoint of torch's would be asked for.
 _DEFAULT_SEED = "default_seed"

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, numpy_dtype
-from gpuopt.spec.rule import Coding
+from gpuopt.spec import formats
+from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, Format, numpy_dtype
+from gpuopt.spec.rule import Coding, Rule
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.uint32]
@@ -156,3 +157,35 @@ def decode_8bit(codes: Bytes, scales: Bytes, coding: Coding) -> Floats:
     y = np.where(non_finite, np.nan, np.ldexp(y, scale + shift - 127))
     y = y if signed else np.where(codes == _INFINITE_CODE, np.inf, y)
     return np.where(signed & (codes >= 0x80), -y, y).astype(np.float32)
+
+
+def encode_blocks(x: Floats, coding: Coding, block_dim: int | None) -> tuple[Bytes, Bytes]:
+    """The codes and scales of a whole tensor, rounded to nearest. In C order, both are flat."""
+    if block_dim is None:
+        return encode_8bit(x.reshape(-1), coding, HALFWAY)
+    along = np.moveaxis(x, block_dim, -1)
+    codes, scales = (
+        np.moveaxis(flat.reshape(*along.shape[:-1], -1), -1, block_dim)
+        for flat in encode_8bit(along.reshape(-1), coding, HALFWAY)
+    )
+    return codes, scales
+
+
+def decode_blocks(codes: Bytes, scales: Bytes, coding: Coding, block_dim: int | None) -> Floats:
+    if block_dim is None:
+        return decode_8bit(codes.reshape(-1), scales.reshape(-1), coding).reshape(codes.shape)
+    codes, scales = (np.moveaxis(x, block_dim, -1) for x in (codes, scales))
+    return np.moveaxis(decode_blocks(codes, scales, coding, None), -1, block_dim)
+
+
+def first_values(rule: Rule, format: Format) -> dict[str, complex]:
+    """By key, what fills the arrays of fresh state that do not start at zero."""
+    fills: dict[str, complex] = {rule.formula.product: 1} if rule.formula.product else {}
+    for slot in rule.slots:
+        value = slot.first_value
+        if value and format.state == formats.EIGHT_BIT:
+            code, scale = encode_8bit(np.array([value], np.float32), slot.coding, HALFWAY)
+            fills |= {formats.codes_key(slot): code.item(), formats.scales_key(slot): scale.item()}
+        elif value:
+            fills[slot.key] = complex(value, value) if format.weight in formats.COMPLEX else value
+    return fills

@@ -63,6 +63,7 @@ class Format(NamedTuple):
     weight: str
     state: str
     master: bool
+    block_dim: int | None = None  # 8-bit blocks run along it, or else through the C order.
 
     @property
     def state_storage(self) -> str:
@@ -83,7 +84,8 @@ class Format(NamedTuple):
     def buffers(self, rule: Rule, shape: tuple[int, ...]) -> list[Buffer]:
         """Every array but the step count."""
         found = [Buffer(key, self.state_storage, shape) for key in self.slot_keys(rule)]
-        found += [Buffer(key, "uint8", scales_shape(shape)) for key in self.scale_keys(rule)]
+        scales = scales_shape(shape, self.block_dim)
+        found += [Buffer(key, "uint8", scales) for key in self.scale_keys(rule)]
         if self.master_key == LOW_BITS_KEY:
             found.append(Buffer(LOW_BITS_KEY, "uint8", (*shape, 2)))
         elif self.master_key:
@@ -91,13 +93,21 @@ class Format(NamedTuple):
         return found
 
 
-def scales_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+def scales_shape(shape: tuple[int, ...], block_dim: int | None = None) -> tuple[int, ...]:
     """One scale per block, with as many of the parameter's dimensions kept as blocks allow."""
+    if block_dim is not None:
+        return (*shape[:block_dim], shape[block_dim] // SCALE_BLOCK, *shape[block_dim + 1 :])
     if len(shape) <= 1:
         return (-(-math.prod(shape) // SCALE_BLOCK),)
     if shape[-1] % SCALE_BLOCK == 0:
         return (*shape[:-1], shape[-1] // SCALE_BLOCK)
     return shape[0], math.prod(shape[1:]) // SCALE_BLOCK
+
+
+def saved_block_dim(shape: tuple[int, ...], scales: tuple[int, ...]) -> int | None:
+    """Files keep no memory order, so the scales' shape says along which dimension blocks run."""
+    whole_blocks = (dim for dim, size in enumerate(shape[:-1]) if size and not size % SCALE_BLOCK)
+    return next((dim for dim in whole_blocks if scales_shape(shape, dim) == scales), None)
 
 
 def state_dtype_name(value: Any) -> str | None:
@@ -127,9 +137,9 @@ def kernel_grad_dtype(weight: str, grad: str) -> str:
     return weight
 
 
-def holds_blocks(shape: tuple[int, ...], *, contiguous: bool, sharded: bool) -> bool:
-    """Whether a parameter of this global shape can have 8-bit state."""
-    if not contiguous or not shape:
+def holds_blocks(shape: tuple[int, ...], *, sharded: bool) -> bool:
+    """Whether a contiguous parameter of this global shape can have 8-bit state."""
+    if not shape:
         return False
     if len(shape) == 1:
         return shape[0] >= FLAT_8BIT_MINIMUM and not sharded

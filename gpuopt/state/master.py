@@ -11,8 +11,9 @@ from gpuopt.arrays import Array
 from gpuopt.arrays.overlap import may_be_overwritten
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY
-from gpuopt.state.entry import Entry, checked_part, fit_entry, host_part, replace_entry
+from gpuopt.state.entry import Entry, fit_entry, replace_entry
 from gpuopt.state.parameter import Parameter
+from gpuopt.state.reading import checked_part, host_part
 
 
 def only_master(entry: Entry) -> Entry:

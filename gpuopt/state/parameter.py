@@ -39,14 +39,8 @@ class Parameter:
             dense_order = self.view.memory_order()
             # The order of its state in memory, and of its own elements once staged.
             self.order = dense_order or natural
-            # An empty shard has no layout of its own, so a DTensor's global one decides.
-            contiguous = array.is_contiguous() if cuts else dense_order == natural
-            sharded = bool(cuts) or is_under_fsdp1(array)
-            blocks = formats.holds_blocks(self.shape, contiguous=contiguous, sharded=sharded)
-            self.format = formats.choose_format(
-                group.rule, self.view.dtype, group.state_dtype, group.master_weights, blocks=blocks
-            )
-            if self.format.state == formats.EIGHT_BIT:
+            self.format = self._choose_format(group, dense_order, cuts)
+            if self.format.state == formats.EIGHT_BIT and self.format.block_dim is None:
                 self.order = natural
                 _check_cuts_keep_blocks(self.shape, cuts)
             if is_under_fsdp1(array):
@@ -57,6 +51,24 @@ class Parameter:
                 raise ArrayValueError(
                     "an array has elements that overlap in memory, as after a broadcast"
                 )
+
+    def _choose_format(
+        self, group: Group, order: Shape | None, cuts: dict[int, int]
+    ) -> formats.Format:
+        block_dim = None
+        # An empty shard has no layout of its own, so a DTensor's global one decides.
+        if self.array.is_contiguous() if cuts else order == tuple(range(len(self.view.shape))):
+            sharded = bool(cuts) or is_under_fsdp1(self.array)
+            blocks = formats.holds_blocks(self.shape, sharded=sharded)
+        elif cuts or order is None:
+            blocks = False
+        else:  # Such as channels_last. A block must lie together in memory.
+            block_dim = next(dim for dim in reversed(order) if self.shape[dim] != 1)
+            blocks = self.shape[block_dim] % formats.SCALE_BLOCK == 0
+        format = formats.choose_format(
+            group.rule, self.view.dtype, group.state_dtype, group.master_weights, blocks=blocks
+        )
+        return format._replace(block_dim=block_dim) if format.state == formats.EIGHT_BIT else format
 
     def local_part(self, value: Array) -> Array:
         return self._owner.local_like(value, self.array)
@@ -80,14 +92,15 @@ class Parameter:
         return ("step", product) if (product := self.rule.formula.product) else ("step",)
 
     def order_of(self, shape: Shape, order: Shape | None = None) -> Shape:
-        """The memory order of a local array: low bits add a dimension, and scales are C-order."""
+        """The memory order of a local array: low bits add a dimension, and scales follow blocks."""
         order = self.order if order is None else order
-        if shape[: len(order)] != self.view.shape:
+        follows_blocks = self.format.block_dim is not None and len(shape) == len(order)
+        if shape[: len(order)] != self.view.shape and not follows_blocks:
             return tuple(range(len(shape)))
         return order + tuple(range(len(order), len(shape)))
 
-    def zeros(self, shape: Shape, dtype: str) -> Array:
-        return self.library.zeros(shape, dtype, self.view.device, self.order_of(shape))
+    def full(self, shape: Shape, value: complex, dtype: str) -> Array:
+        return self.library.full(shape, value, dtype, self.view.device, self.order_of(shape))
 
     def copy_of(self, source: Any, dtype: str, order: Shape | None = None) -> Array:
         order = self.order_of(tuple(source.shape), order)

@@ -157,11 +157,15 @@ def test_which_tensors_get_8bit_state(target):
         (): "bfloat16",
         (1_000_003,): "8bit",
     }
-    params = [target.param(torch.zeros(shape)) for shape in shapes] + [
-        target.param(torch.zeros(64, 64).T)
-    ]
+    permuted = {
+        torch.zeros(48, 64).T: "8bit",
+        torch.zeros(64, 48).T: "bfloat16",
+        torch.zeros(5, 32, 3, 3).to(memory_format=torch.channels_last): "8bit",
+        torch.zeros(5, 8, 2, 2).to(memory_format=torch.channels_last): "bfloat16",
+    }
+    params = [target.param(x) for x in (*map(torch.zeros, shapes), *permuted)]
     found = target.optimizer("Adam", params, state_dtype="8bit").state_dtypes()
-    assert list(found.values()) == [*shapes.values(), "bfloat16"]
+    assert list(found.values()) == [*shapes.values(), *permuted.values()]
 
 
 def test_a_flat_8bit_buffer_has_a_short_last_block(target, monkeypatch):

@@ -30,7 +30,7 @@ DATA = ROOT / "tests/data/0.2.0"
 SAVED = torch.load(DATA / "state-dicts.pt", weights_only=True)
 IN_DCP = ["AdamW-bf16-8bit", "AdamW-bf16-master", "Muon-fp32", "Muon-bf16-8bit", "NAdam-bf16-8bit"]
 # Their optimizers no longer take the format that these were saved in. Its values fit in bfloat16.
-MIGRATED = ["Adadelta-bf16-8bit"]
+MIGRATED = ["Adadelta-bf16-8bit", "AdamW-channels_last"]
 UNCHANGED = [name for name in SAVED if name not in MIGRATED]
 JAX_RULES = {"fp32": rules.NAdam(0.01), "bf16-8bit": rules.AdamW(0.01)}
 

@@ -1,0 +1,80 @@
+"""Reads the arrays of an entry of state, in whichever format they are."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpuopt import arrays
+from gpuopt.arrays import Array, Shape
+from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
+from gpuopt.spec import encodings, formats
+from gpuopt.spec.rule import Slot
+from gpuopt.state.parameter import Parameter
+
+
+def has_slot(entry: Mapping[str, Any], slot: Slot) -> bool:
+    return entry.get(slot.key) is not None or formats.codes_key(slot) in entry
+
+
+def checked_part(
+    param: Parameter, key: str, value: Array, shape: Shape, as_bytes: bool
+) -> tuple[Array, arrays.View]:
+    """This rank's part of a state array, once its shape and kind of dtype are right."""
+    with Naming(f"state {key!r} of {param.name}"):
+        arrays.library_of(value)
+        if tuple(value.shape) != shape:
+            raise ArrayValueError(
+                f"an array has shape {tuple(value.shape)}, but the parameter needs {shape}"
+            )
+        if getattr(value, "is_sparse", False):  # torch's SGD keeps sparse momentum.
+            value = value.to_dense()
+        local = param.local_part(value)
+        view = arrays.library_of(local).view(local)
+        if as_bytes and view.dtype in ("float64", *formats.FLOAT32_MATH):
+            local = param.copy_of(_bytes_after_a_cast(arrays.to_numpy(local)), "uint8")
+            view = param.library.view(local)
+        is_complex = param.view.dtype in formats.COMPLEX
+        floats = formats.COMPLEX if is_complex else ("float64", *formats.FLOAT32_MATH)
+        if view.dtype not in (("uint8",) if as_bytes else floats):
+            raise ArrayTypeError(
+                f"an array has dtype {view.dtype}, "
+                f"not {'uint8' if as_bytes else ' or '.join(floats)}"
+            )
+    return local, view
+
+
+def _bytes_after_a_cast(values: NDArray[Any]) -> NDArray[np.uint8]:
+    """torch's loader casts all state to the parameter's dtype, which holds any byte exactly."""
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.uint8)
+    if not np.array_equal(whole, values):
+        raise ArrayValueError("an array has values that are not whole numbers from 0 to 255")
+    return whole
+
+
+def host_part(
+    param: Parameter, entry: Mapping[str, Any], key: str, shape: Shape, as_bytes: bool
+) -> NDArray[Any]:
+    return arrays.to_numpy(checked_part(param, key, entry[key], shape, as_bytes)[0])
+
+
+def scales_shape_in(entry: Mapping[str, Any], slot: Slot) -> Shape:
+    return tuple(getattr(entry[formats.scales_key(slot)], "shape", ()))
+
+
+def slot_values(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> NDArray[Any]:
+    """This rank's values of a slot on the host, from whichever encoding the entry holds."""
+    if entry.get(slot.key) is not None:
+        return host_part(param, entry, slot.key, param.shape, as_bytes=False)
+    codes = host_part(param, entry, formats.codes_key(slot), param.shape, as_bytes=True)
+    block_dim = formats.saved_block_dim(param.shape, scales_shape_in(entry, slot))
+    shape = formats.scales_shape(param.shape, block_dim)
+    scales = host_part(param, entry, formats.scales_key(slot), shape, as_bytes=True)
+    if block_dim is not None and codes.size != scales.size * formats.SCALE_BLOCK:
+        raise ValueError(
+            f"the saved 8-bit blocks of {param.name} run along dimension {block_dim}, where its "
+            "sharding splits them: load them unsharded, and pass export_state_dict() on"
+        )
+    return encodings.decode_blocks(codes, scales, slot.coding, block_dim)
