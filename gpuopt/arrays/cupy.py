@@ -18,6 +18,25 @@ def _describe(array: Array) -> tuple[Any, ...]:
     return memory.ptr, array.shape, array.strides, array.dtype, CUDA, memory.device_id
 
 
+def _on_device(source: Array, device: Any) -> Array:
+    """A copy in the order of both devices' current streams, which CuPy's own would not keep."""
+    with source.device:
+        source = source if source.flags.c_contiguous else source.copy("C")
+        sender = cupy.cuda.get_current_stream()
+        ready = sender.record()
+    with device:
+        receiver = cupy.cuda.get_current_stream()
+        copy = cupy.empty(source.shape, source.dtype)
+        receiver.wait_event(ready)
+        cupy.cuda.runtime.memcpyPeerAsync(
+            copy.data.ptr, device.id, source.data.ptr, source.device.id, copy.nbytes, receiver.ptr
+        )
+        arrived = receiver.record()
+    with source.device:  # Until then, nothing may overwrite the source or reuse its memory.
+        sender.wait_event(arrived)
+    return copy
+
+
 class CupyLibrary(Library):
     name = "cupy"
     has_streams = True
@@ -48,9 +67,7 @@ class CupyLibrary(Library):
 
     def copy(self, destination: Array, source: Array) -> None:
         if source.device != destination.device:
-            # CuPy does not order a copy between devices against the streams of both.
-            self.copy_from_numpy(destination, self.to_numpy(source))
-            return
+            source = _on_device(source, destination.device)
         with destination.device:
             cupy.copyto(destination, source, casting="unsafe")
 

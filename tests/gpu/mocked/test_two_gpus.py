@@ -1,9 +1,12 @@
 """Steps across two GPUs."""
 
+import cupy
 import pytest
 import torch
 
+import gpuopt
 from tests.gpu.hardware import captured
+from tests.gpu.mocked.counts import waits_in
 from tests.support.runs import run
 
 
@@ -12,3 +15,44 @@ def test_a_capture_on_another_gpu_is_refused(gpu_target):
     optimizer = run(gpu_target.optimizer("SGD", [p], lr=torch.tensor(1.0, device="cuda:1")), 1)
     with pytest.raises(RuntimeError, match="would miss the step on cuda:1"):
         captured(optimizer.step)
+
+
+def on_each_gpu(make):
+    made = []
+    for number in range(2):
+        with cupy.cuda.Device(number):
+            made.append(make(number))
+    return made
+
+
+@pytest.fixture
+def side_streams():
+    """Streams that nothing orders implicitly, current on both GPUs."""
+    on_each_gpu(lambda _: cupy.cuda.Stream(non_blocking=True).use())
+    yield
+    on_each_gpu(lambda _: cupy.cuda.Stream.null.use())
+
+
+def test_cupy_arrays_share_a_norm_without_a_wait(side_streams):
+    params = on_each_gpu(lambda _: cupy.zeros(1))
+    optimizer = gpuopt.Optimizer(gpuopt.rules.SGD(1.0), params, max_grad_norm=1.0)
+    optimizer.step(on_each_gpu(lambda _: cupy.zeros(1)))
+
+    def steps():
+        for sizes in ([3.0, 4.0], [-12.0, 5.0], [1.0, float("nan")], [30.0, 40.0]):
+            optimizer.step(on_each_gpu(lambda k, sizes=sizes: cupy.full(1, sizes[k])))
+
+    assert waits_in(steps) == 0
+    found = on_each_gpu(lambda k: params[1 - k].get(cupy.cuda.get_current_stream(1 - k)).item())
+    assert found[::-1] == pytest.approx([-1.2 + 12 / 13, -1.6 - 5 / 13], rel=1e-5)
+    assert (optimizer.grad_norm, optimizer.skipped_steps) == (50, 1)
+
+
+def test_tensors_share_a_norm_without_a_wait(gpu_target):
+    params = [torch.zeros(1, device=number) for number in range(2)]
+    optimizer = gpu_target.optimizer("SGD", params, lr=1.0, max_grad_norm=1.0)
+    for p, size in zip(params, (3, 4), strict=True):
+        p.grad = torch.full_like(p, size)
+    optimizer.step()
+    assert waits_in(optimizer.step) == 0
+    assert [p.item() for p in params] == pytest.approx([-1.2, -1.6], rel=1e-5)
