@@ -4,7 +4,7 @@ import abc
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
@@ -175,6 +175,14 @@ class Library(abc.ABC):
     def read_later(self, count: Array, device: Device) -> Callable[[], int | None]:
         """Starts copying an int64 to the host. The result gives None until that is done."""
         return count.item  # type: ignore[no-any-return]
+
+    def can_fetch(self, array: Array, param: Array) -> bool:
+        """Whether it is on a GPU, and a copy from `fetch` can stand for it in `param`'s state."""
+        return False
+
+    def fetch(self, alike: Sequence[Array]) -> list[Array]:
+        """Host copies of local arrays of one device and dtype, after a single wait."""
+        raise NotImplementedError
 
     def is_capturing(self, device: Device) -> bool:
         return False

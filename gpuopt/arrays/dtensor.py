@@ -39,6 +39,10 @@ class DTensorLibrary(TorchLibrary):
             value = value.redistribute(placements=placements)
         return value._local_tensor
 
+    def can_fetch(self, array: Array, param: Array) -> bool:
+        is_in_place = isinstance(param, DTensor) and array.placements == param.placements
+        return is_in_place and arrays.named("torch").can_fetch(array._local_tensor, param)
+
     def _from_numpy(self, value: Array) -> Array:
         return arrays.converted(value, arrays.named("torch"), value.dtype.name, arrays.CPU)
 

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -133,7 +133,9 @@ class TorchLibrary(Library):
         return functools.partial(torch.zeros, shape, dtype=kind, device=_torch_device(device))
 
     def copy(self, destination: Array, source: Array) -> None:
-        destination.detach().copy_(source.detach())
+        # CUDA has read pageable memory by the time that an upload returns, so that needs no wait.
+        is_upload = destination.is_cuda and source.is_cpu and not source.is_pinned()
+        destination.detach().copy_(source.detach(), non_blocking=is_upload)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         if isinstance(array, FakeTensor):
@@ -214,6 +216,18 @@ class TorchLibrary(Library):
         host.copy_(count, non_blocking=True)
         copied = torch.cuda.current_stream(device.number).record_event()
         return lambda: int(host.item()) if copied.query() else None
+
+    def can_fetch(self, array: Array, param: Array) -> bool:
+        try:
+            view = self.view(array)
+        except TypeError:  # Whoever reads it will name it.
+            return False
+        return view.device != CPU and view.address != 0
+
+    def fetch(self, alike: Sequence[Array]) -> list[Array]:
+        joined = torch.cat([array.detach().reshape(-1) for array in alike]).cpu()
+        parts = joined.split([array.numel() for array in alike])
+        return [part.view(array.shape) for part, array in zip(parts, alike, strict=True)]
 
     def is_capturing(self, device: Device) -> bool:
         if device == CPU:

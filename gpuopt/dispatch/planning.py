@@ -16,6 +16,7 @@ from gpuopt.dispatch.templates import Template, binding_of
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
 from gpuopt.state.entry import Entry
+from gpuopt.state.fetching import with_host_copies
 from gpuopt.state.parameter import Parameter
 
 
@@ -155,11 +156,12 @@ class WorkBuilder:
         return grads
 
     def _admit(self, request: Request, positions: Iterable[int], seed: int) -> dict[int, Admitted]:
-        admitted = {}
-        for i, group, param in request.parameters(positions):
+        admitted, found = {}, list(request.parameters(positions))
+        entries = with_host_copies(((p, request.states[i]) for i, _, p in found), loading=False)
+        for (i, group, param), entry in zip(found, entries, strict=True):
             self._note(param)
             place = Place(group, shard_seed(seed, param.shard), request.norm_share(i))
-            admitted[i] = Admitted(param, place, request.grads[i], request.states[i])
+            admitted[i] = Admitted(param, place, request.grads[i], entry)
         stage_all(list(admitted.values()))
         return admitted
 

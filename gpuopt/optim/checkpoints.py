@@ -24,6 +24,7 @@ from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
 from gpuopt.state.entry import Entry, load_entry
+from gpuopt.state.fetching import with_host_copies
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import has_slot, slot_values
 
@@ -145,8 +146,9 @@ def loaded_state(
             state[tensor], entry = copy.deepcopy(entry), None
         entries[k] = entry
     found = groups.parameters(rule_type, param_groups, lambda k, _: bool(entries[k]))
-    for k, param in found.items():
-        state[param.array] = load_entry(param, entries[k], functools.partial(_follow, param.array))
+    readable = with_host_copies(((param, entries[k]) for k, param in found.items()), loading=True)
+    for param, entry in zip(found.values(), readable, strict=True):
+        state[param.array] = load_entry(param, entry, functools.partial(_follow, param.array))
     return state
 
 

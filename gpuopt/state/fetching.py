@@ -1,0 +1,77 @@
+"""Brings to the host what fitting entries must read there, with one wait for many tensors."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from gpuopt import arrays
+from gpuopt.spec import formats
+from gpuopt.state.entry import needs_coding
+from gpuopt.state.parameter import Parameter
+
+# The scratch on both sides. A larger array travels alone, and its copy far outlasts its wait.
+_BUCKET_BYTES = 1 << 24
+
+Wanted: TypeAlias = tuple[Any, list[str]]  # An entry, and the keys to fetch.
+
+
+def _read_on_host(param: Parameter, entry: Mapping[str, Any], *, loading: bool) -> Iterator[str]:
+    if loading:  # To be checked.
+        yield from param.scalar_keys()
+    recoded = any(needs_coding(param, entry, slot) for slot in param.rule.slots)
+    byte_keys = [formats.LOW_BITS_KEY]
+    for slot in param.rule.slots:
+        coded = [formats.codes_key(slot), formats.scales_key(slot)]
+        byte_keys += coded
+        if recoded:
+            yield from (slot.key, *coded)
+        elif (
+            not loading and _dtype_name(entry.get(slot.key)) == "float16"
+        ):  # It may have underflowed.
+            yield slot.key
+    # torch's loader casts these to floats.
+    yield from (key for key in byte_keys if _dtype_name(entry.get(key)) != "uint8")
+
+
+def _dtype_name(value: Any) -> str:
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")
+
+
+def _is_worth_fetching(param: Parameter, value: Any) -> bool:
+    library = arrays.library_for(value.__class__)
+    if library is None or not library.can_fetch(value, param.array):
+        return False
+    return bool(library.local(value).nbytes < _BUCKET_BYTES)
+
+
+def _fetched(bucket: list[Wanted]) -> Iterator[Any]:
+    entries = [dict(entry) if keys else entry for entry, keys in bucket]
+    alike = defaultdict(list)
+    for entry, (_, keys) in zip(entries, bucket, strict=True):
+        for key in keys:
+            library = arrays.library_of(entry[key])
+            alike[library, library.local(entry[key]).device, entry[key].dtype].append((entry, key))
+    for (library, _, _), places in alike.items():
+        copies = library.fetch([library.local(entry[key]) for entry, key in places])
+        for (entry, key), copy in zip(places, copies, strict=True):
+            entry[key] = library.spread_like(copy, entry[key], tuple(entry[key].shape))
+    return iter(entries)
+
+
+def with_host_copies(pairs: Iterable[tuple[Parameter, Any]], *, loading: bool) -> Iterator[Any]:
+    """Each parameter's entry, or a copy of it in which some arrays have moved to the host."""
+    bucket: list[Wanted] = []
+    size = 0
+    for param, entry in pairs:
+        keys = (
+            _read_on_host(param, entry, loading=loading)
+            if entry and isinstance(entry, Mapping)
+            else ()
+        )
+        wanted = [key for key in dict.fromkeys(keys) if _is_worth_fetching(param, entry.get(key))]
+        bucket.append((entry, wanted))
+        size += sum(arrays.library_of(entry[key]).local(entry[key]).nbytes for key in wanted)
+        if size >= _BUCKET_BYTES:
+            yield from _fetched(bucket)
+            bucket, size = [], 0
+    yield from _fetched(bucket)
