@@ -70,6 +70,8 @@ class SparseRows(NamedTuple):
 class Library(abc.ABC):
     name: str
     has_streams = False
+    # Whether memory that is allocated during a capture stays out of all other hands.
+    graphs_own_temporaries = False
 
     @abc.abstractmethod
     def native_access(self, array_type: type) -> object:
@@ -187,11 +189,26 @@ class Library(abc.ABC):
     def is_capturing(self, device: Device) -> bool:
         return False
 
+    def capturing_graph(self) -> object | None:
+        """The object that the user will replay, where the library tells."""
+        return None
+
+    def alias(self, array: Array) -> object:
+        """Keeps the array's present memory alive."""
+        return array
+
     def upload(self, data: bytes, device: Device) -> tuple[Array, object]:
         """Starts a copy on the current stream. A graph must keep the host buffer too."""
         array = self.empty((len(data),), "uint8", device)
         self.to_numpy(array).data[:] = data
         return array, None
+
+
+def capture_elsewhere(device: Device) -> RuntimeError:
+    return RuntimeError(
+        f"A CUDA graph is being captured on another GPU, and would miss the step on {device}: "
+        "capture an optimizer for each GPU, with that GPU current"
+    )
 
 
 def empty_in_order(module: Any, shape: Shape, dtype: Any, order: Shape | None) -> Array:

@@ -9,13 +9,27 @@ import cupy
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt.arrays.base import CPU, CUDA, Array, Device, Library, Shape, View, empty_in_order
+from gpuopt.arrays.base import (
+    CPU,
+    CUDA,
+    Array,
+    Device,
+    Library,
+    Shape,
+    View,
+    capture_elsewhere,
+    empty_in_order,
+)
 from gpuopt.spec.formats import numpy_dtype
 
 
 def _describe(array: Array) -> tuple[Any, ...]:
     memory = array.data
     return memory.ptr, array.shape, array.strides, array.dtype, CUDA, memory.device_id
+
+
+def _captures(stream: Any) -> bool:
+    return bool(stream.ptr and stream.is_capturing())
 
 
 def _on_device(source: Array, device: Any) -> Array:
@@ -102,8 +116,11 @@ class CupyLibrary(Library):
         return lambda: int(host) if copied.done else None
 
     def is_capturing(self, device: Device) -> bool:
-        stream = cupy.cuda.get_current_stream(device.number)
-        return bool(stream.ptr and stream.is_capturing())
+        if device != CPU and _captures(cupy.cuda.get_current_stream(device.number)):
+            return True
+        if _captures(cupy.cuda.get_current_stream()):
+            raise capture_elsewhere(device)
+        return False
 
     def upload(self, data: bytes, device: Device) -> tuple[Array, object]:
         if not self.is_capturing(device):

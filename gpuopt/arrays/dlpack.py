@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuopt import extension
+from gpuopt import arrays, extension
 from gpuopt.arrays.base import CUDA, HOST, Array
 from gpuopt.errors import ArrayTypeError, ArrayValueError
 from gpuopt.spec.formats import numpy_dtype
@@ -52,6 +52,11 @@ def view_of(array: Array, *, writable: bool) -> Array:
 
         # CuPy passes its current stream, and the producer makes that stream wait for its own work.
         with cupy.cuda.Device(number):
+            if arrays.named("cupy").is_capturing(arrays.Device(CUDA, number)):
+                raise ArrayTypeError(
+                    "an array is of another library, so its step ends with a wait, which a CUDA "
+                    "graph cannot capture: pass a cupy.from_dlpack view"
+                )
             view = cupy.from_dlpack(exported)
     else:
         raise ArrayTypeError(

@@ -14,7 +14,18 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from gpuopt import extension
 from gpuopt.arrays import torch_fields
-from gpuopt.arrays.base import CPU, CUDA, ROCM, Array, Device, Library, Shape, SparseRows, View
+from gpuopt.arrays.base import (
+    CPU,
+    CUDA,
+    ROCM,
+    Array,
+    Device,
+    Library,
+    Shape,
+    SparseRows,
+    View,
+    capture_elsewhere,
+)
 from gpuopt.errors import ArrayTypeError, ArrayValueError
 from gpuopt.spec.formats import numpy_dtype
 
@@ -59,7 +70,7 @@ def _check_storage(tensor: torch.Tensor) -> None:
 
 class TorchLibrary(Library):
     name = "torch"
-    has_streams = True
+    has_streams = graphs_own_temporaries = True
 
     def native_access(self, array_type: type) -> object:
         if not _holds_its_values(array_type):
@@ -237,11 +248,19 @@ class TorchLibrary(Library):
         with self.on(device):
             capturing = torch.cuda.is_current_stream_capturing()
         if not capturing and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                f"A CUDA graph is being captured on another GPU, and would miss the step on "
-                f"{device}: capture an optimizer for each GPU, with that GPU current"
-            )
+            raise capture_elsewhere(device)
         return capturing
+
+    def capturing_graph(self) -> object | None:
+        find = getattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph", None)  # Not in 2.11.
+        try:
+            graph = find and find()
+        except RuntimeError:  # Another library has begun this capture.
+            return None
+        return graph if isinstance(graph, torch.cuda.CUDAGraph) else None
+
+    def alias(self, array: Array) -> object:
+        return self.local(array).detach()  # Assigning to `.data` would free it.
 
     def upload(self, data: bytes, device: Device) -> tuple[Array, object]:
         if device == CPU:

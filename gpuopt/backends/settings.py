@@ -57,9 +57,10 @@ class SettingsPacker:
         self.referenced: list[Array] = []
         # The first constant rate travels as a kernel's argument, so a scheduler causes no upload.
         self.rate_bits = 0
+        self._capturing = False
 
     def pack(self, job: Job) -> bytes:
-        self.referenced = []
+        self.referenced, self._capturing = [], job.capturing
         parts = [
             table.FLOAT.pack(job.max_grad_norm or 0),
             self._scalar("grad_scale", job.grad_scale),
@@ -100,9 +101,16 @@ class SettingsPacker:
             library = arrays.library_of(number)
             view = library.view(number)
             # Another library's array is written on another stream.
-            in_reach = library is self._library and view.device == self._device and view.address
-            if in_reach and view.dtype in table.NUMBER_DTYPES:
-                self.referenced.append(number)
+            is_ours = library is self._library and view.device == self._device
+            if self._capturing and not is_ours:
+                raise RuntimeError(
+                    f"Capturing a step needs {name} as a tensor of {self._library.name} on "
+                    f"{self._device}, or a graph would miss its changes; it is one of "
+                    f"{library.name} on {view.device}"
+                )
+            if is_ours or view.device != CPU:
+                self.referenced.append(library.alias(number) if self._capturing else number)
+            if is_ours and view.address and view.dtype in table.NUMBER_DTYPES:
                 return self._at(view.address, view.dtype)
             if view.device != CPU:
                 self.referenced.append(

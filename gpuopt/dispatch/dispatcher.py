@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gpuopt import arrays
-from gpuopt.arrays import Array, Device, Library
+from gpuopt.arrays import Array, Device
 from gpuopt.backends.protocol import Engine
 from gpuopt.dispatch import verify
+from gpuopt.dispatch.captures import Captures
 from gpuopt.dispatch.interruptions import SignalsDeferred, StepLock
 from gpuopt.dispatch.passes import PassCache, Passes
 from gpuopt.dispatch.request import Request
@@ -18,10 +19,11 @@ from gpuopt.state.entry import fit_entry, replace_entry
 
 
 class Dispatcher:
-    """Between steps it holds none of the optimizer's arrays."""
+    """Between steps it holds none of the optimizer's arrays, but for those of a captured graph."""
 
     def __init__(self) -> None:
         self.runner = Runner()
+        self.captures = Captures()
         self._passes: PassCache = {}
         self._last_norm: Array | None = None
         self._watchers: dict[Device, SkipWatcher] = defaultdict(SkipWatcher)
@@ -42,7 +44,8 @@ class Dispatcher:
         if not counts:
             return 0
         with arrays.library_of(counts[0]).on(next(iter(self.runner.status))):
-            return sum(arrays.copy_beside(count, counts[0]) for count in counts)
+            first, *others = (arrays.copy_beside(count, counts[0]) for count in counts)
+            return sum(others, first)
 
     def step(self, request: Request, options: Options) -> None:
         first = arrays.library_for(request.params[0].__class__) if request.params else None
@@ -65,9 +68,11 @@ class Dispatcher:
         for kernel in dict.fromkeys(loaded.unverified):
             verify.check(kernel)
         engines = loaded.engines
-        crossings = self._other_streams(engines)
+        crossings, is_captured = loaded.crossings, loaded.is_captured
         for engine, other in crossings:
             other.wait(engine.device)
+        if is_captured:
+            self.captures.keep(loaded, tables=self)
         self._last_norm = self._norm(engines, request) if options.max_grad_norm else None
 
         def before_write_back() -> None:
@@ -78,24 +83,8 @@ class Dispatcher:
 
         with SignalsDeferred():
             self.runner.write(loaded, before_write_back)
-        if engines and (options.max_grad_norm or request.is_scaled):
-            device = engines[0].device
-            if not loaded.jobs[device].capturing:
-                self._watchers[device].after_step(engines[0], scaled=request.is_scaled)
-
-    def _other_streams(self, engines: Sequence[Engine]) -> list[tuple[Engine, Library]]:
-        """The libraries whose arrays take part, but whose stream is not the one that we launch on.
-
-        No library can wait for another's stream on the device, so the host waits, before and after.
-        """
-        return [
-            (engine, other)
-            for engine in engines
-            for other in self.runner.builder.seen_libraries
-            if other.name != engine.library.name
-            and other.has_streams
-            and other.stream(engine.device) != engine.library.stream(engine.device)
-        ]
+        if engines and (options.max_grad_norm or request.is_scaled) and not is_captured:
+            self._watchers[engines[0].device].after_step(engines[0], scaled=request.is_scaled)
 
     def _norm(self, engines: Sequence[Engine], request: Request) -> Array | None:
         if engines:

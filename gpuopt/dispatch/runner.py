@@ -32,6 +32,13 @@ class Loaded(NamedTuple):
     engines: list[Engine]
     unverified: list[Unverified]
     jobs: dict[Device, Job]
+    # The libraries whose arrays take part, but whose stream is not the one that we launch on.
+    # The host waits for them before the step, and for us after it.
+    crossings: list[tuple[Engine, Library]]
+
+    @property
+    def is_captured(self) -> bool:
+        return any(job.capturing for job in self.jobs.values())
 
 
 class Runner:
@@ -42,13 +49,12 @@ class Runner:
         self.backends: dict[Device, Backend] = {}
         self.engines: dict[tuple[Device, str], tuple[Backend, Engine]] = {}
         self.status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
-        self.was_captured = False
 
     def load(self, request: Request, options: Options) -> Loaded:
         requested = options.requested_backend()
         plain = requested == "numpy" or extension.missing
         build = self.builder.without_table if plain else self.builder.with_table
-        loaded = Loaded(request, build(request, options.seed), [], [], {})
+        loaded = Loaded(request, build(request, options.seed), [], [], {}, [])
         for device in loaded.work.by_device:
             self._load_device(loaded, device, requested, options)
         return loaded
@@ -58,11 +64,16 @@ class Runner:
     ) -> None:
         request, work = loaded.request, loaded.work
         library = self.builder.libraries[device]
-        capturing, is_new = library.is_capturing(device), (device, requested) not in self.engines
-        if capturing and (is_new or work.new_entries):
-            raise RuntimeError(
-                "Capturing a step needs existing state: run one step before the capture"
-            )
+        others = [
+            other
+            for other in self.builder.seen_libraries
+            if other.name != library.name
+            and other.has_streams
+            and other.stream(device) != library.stream(device)
+        ]
+        is_new = (device, requested) not in self.engines
+        if capturing := any(one.is_capturing(device) for one in (library, *others)):
+            _check_capturable(work, device, has_run=not is_new, is_one_stream=not others)
         if is_new:
             in_8bit = any(group.state_dtype == EIGHT_BIT for group in request.groups)
             backend = backends.choose(requested, library, device, in_8bit)
@@ -81,7 +92,7 @@ class Runner:
         )
         loaded.unverified.extend(load_job(backend, engine, job))
         loaded.engines.append(engine)
-        self.was_captured |= capturing
+        loaded.crossings.extend((engine, other) for other in others)
 
     def status_on(self, library: Library, device: Device) -> tuple[Array, Array]:
         if device not in self.status:
@@ -114,6 +125,21 @@ class Runner:
             if len(libraries) > 1:
                 own = [p for p in params if arrays.library_of(p).name == library.name]
             library.mark_written(own)
+
+
+def _check_capturable(work: Work, device: Device, *, has_run: bool, is_one_stream: bool) -> None:
+    if not has_run or work.new_entries:
+        raise RuntimeError("Capturing a step needs existing state: run one step before the capture")
+    if elsewhere := [other for other in work.by_device if other != device]:
+        raise RuntimeError(
+            f"A CUDA graph cannot capture the step of a parameter on {elsewhere[0]} beside those "
+            f"on {device}: give each device an optimizer"
+        )
+    if not is_one_stream:
+        raise RuntimeError(
+            "A CUDA graph cannot capture a step on torch and CuPy arrays whose current streams "
+            "differ: make them one stream"
+        )
 
 
 def load_job(backend: Backend, engine: Engine, job: Job) -> list[Unverified]:

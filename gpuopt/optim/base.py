@@ -218,6 +218,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:
         checkpoints.finish(self.rule_type, self.param_groups, state_dict)
+        graphs.copy_tensor_numbers(state_dict["param_groups"])
 
     def export_state_dict(self) -> StateDict:
         """A copy of the state that the torch.optim namesake loads, whatever the format here."""
@@ -248,8 +249,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         seed = checkpoints.saved_seed(saved_groups, otherwise=self.options.seed)
         options = dataclasses.replace(self.options, seed=seed)
         state = checkpoints.loaded_state(self.rule_type, param_groups, state_dict)
-        if self._dispatcher.runner.was_captured:
-            graphs.load_in_place(self.rule_type, self, param_groups, state)
+        is_captured = bool(self._dispatcher.captures)
+        numbers = graphs.keep_tensor_numbers(
+            self.rule_type, self.param_groups, param_groups, is_captured=is_captured
+        )
+        if is_captured:
+            graphs.load_in_place(self.rule_type, self, state)
+        graphs.write_numbers(numbers)
         self.__setstate__({"state": defaultdict(dict, state), "param_groups": param_groups})
         self.options = options
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():

@@ -1,12 +1,14 @@
-"""Loads a checkpoint into the memory that a captured CUDA graph reads and writes.
+"""Loads a checkpoint into the memory that a CUDA graph reads and writes.
 
 torch's loader replaces the state, so that a replay goes on with the old one, in freed memory.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from gpuopt import arrays
 from gpuopt.optim import groups
@@ -18,25 +20,62 @@ def _leaves(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (tuple, list)) else [value]
 
 
-def _numbers_to_fill(
-    rule_type: type[Rule], own_groups: Sequence[Mapping[str, Any]], loaded: Sequence[dict[str, Any]]
-) -> dict[torch.Tensor, float]:
-    """Puts the live groups' tensor hyperparameters into `loaded`, and returns their new values."""
-    values: dict[torch.Tensor, float] = {}
+def _is_on_a_gpu(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cuda
+
+
+def keep_tensor_numbers(
+    rule_type: type[Rule],
+    own_groups: Sequence[Mapping[str, Any]],
+    loaded: Sequence[dict[str, Any]],
+    *,
+    is_captured: bool,
+) -> dict[torch.Tensor, Any]:
+    """Puts the live groups' hyperparameters that are on a GPU into `loaded`.
+
+    Returns the value to write into each. They are there to be captured, now or after the load.
+    """
+    values: dict[torch.Tensor, Any] = {}
+
+    def kept(key: str, live: Any, saved: Any) -> Any:
+        if not _is_on_a_gpu(live):
+            return saved
+        first = values.setdefault(live, saved)
+        if first is saved or float(first) == float(saved):
+            return live
+        if is_captured:
+            raise ValueError(
+                f"A captured graph reads one tensor as the {key} of several groups, which "
+                "differ in this checkpoint: give each group a tensor of its own"
+            )
+        values[own := torch.empty_like(live)] = saved
+        return own
+
     for own, group in zip(own_groups, loaded, strict=True):
         for key in own.keys() & groups.field_names(groups.rule_type_of(rule_type, own)):
-            if not any(map(torch.is_tensor, _leaves(own[key]))):
-                continue
-            kept = []
-            for live, saved in zip(_leaves(own[key]), _leaves(group[key]), strict=True):
-                if torch.is_tensor(live) and values.setdefault(live, float(saved)) != float(saved):
-                    raise ValueError(
-                        f"A captured graph reads one tensor as the {key} of several groups, which "
-                        "differ in this checkpoint: give each group a tensor of its own"
-                    )
-                kept.append(live if torch.is_tensor(live) else saved)
-            group[key] = tuple(kept) if isinstance(own[key], (tuple, list)) else kept[0]
+            if any(map(_is_on_a_gpu, _leaves(own[key]))):
+                pairs = zip(_leaves(own[key]), _leaves(group[key]), strict=True)
+                numbers = tuple(kept(key, *pair) for pair in pairs)
+                group[key] = numbers if isinstance(own[key], (tuple, list)) else numbers[0]
     return values
+
+
+def write_numbers(values: Mapping[torch.Tensor, Any]) -> None:
+    library = arrays.named("torch")
+    for tensor, value in values.items():
+        if torch.is_tensor(value):
+            library.copy(tensor, value.reshape(tensor.shape))
+        else:
+            library.fill(tensor, value)
+
+
+def copy_tensor_numbers(saved_groups: Sequence[dict[str, Any]]) -> None:
+    """A later load writes into the live ones, which must not change this state dict."""
+    copy_of = functools.cache(lambda tensor: tensor.detach().clone())
+    for group in saved_groups:
+        for key, value in group.items():
+            if key != "params" and any(map(_is_on_a_gpu, _leaves(value))):
+                group[key] = tree_map_only(torch.Tensor, copy_of, value)
 
 
 def _can_hold(old: Any, new: torch.Tensor) -> bool:
@@ -54,13 +93,9 @@ def _take_over_memory(old: torch.Tensor, new: torch.Tensor) -> None:
 
 
 def load_in_place(
-    rule_type: type[Rule],
-    optimizer: torch.optim.Optimizer,
-    loaded_groups: Sequence[dict[str, Any]],
-    loaded_state: dict[Any, Any],
+    rule_type: type[Rule], optimizer: torch.optim.Optimizer, loaded_state: dict[Any, Any]
 ) -> None:
     """Moves what was loaded to the addresses of what it will replace, or changes nothing."""
-    numbers = _numbers_to_fill(rule_type, optimizer.param_groups, loaded_groups)
     stepped = groups.parameters(
         rule_type, optimizer.param_groups, lambda _, tensor: bool(optimizer.state.get(tensor))
     )
@@ -74,5 +109,3 @@ def load_in_place(
                 pairs.append((old[key], new[key]))
     for pair in pairs:
         _take_over_memory(*pair)
-    for tensor, value in numbers.items():
-        tensor.detach().fill_(value)

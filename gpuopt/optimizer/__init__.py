@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -14,7 +13,7 @@ from gpuopt.dispatch.admission import check_disjoint
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
-from gpuopt.optimizer import npz, rule_trees
+from gpuopt.optimizer import loading, npz, rule_trees
 from gpuopt.optimizer.rule_trees import Assignment
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
@@ -38,25 +37,6 @@ def _groups(rules: Assignment, options: Options) -> list[Group]:
     return [
         Group(rule, rule.lr, options.state_dtype, options.master_weights) for rule in rules.rules
     ]
-
-
-def _keeping_array_rates(
-    own: list[Rule], saved: list[Rule]
-) -> tuple[list[Rule], list[tuple[Array, float]]]:
-    """The saved rules with our rates that are arrays, and the value to write into each array.
-
-    Their owner goes on changing them in place.
-    """
-    rules, kept = list(saved), dict[tuple[int, int], Rule]()
-    values: dict[int, tuple[Array, float]] = {}
-    for k, (ours, theirs) in enumerate(zip(own, saved, strict=True)):
-        if isinstance(ours.lr, Real):
-            continue
-        if values.setdefault(id(ours.lr), (ours.lr, theirs.lr))[1] != theirs.lr:
-            raise ValueError("the checkpoint has several rates for rules that share one lr array")
-        replaced = dataclasses.replace(theirs, lr=ours.lr)
-        rules[k] = kept.setdefault((id(theirs), id(ours.lr)), replaced)
-    return rules, list(values.values())
 
 
 class State:
@@ -108,13 +88,17 @@ class State:
         """Copies a checkpoint in, converting it to this state's formats. Returns its rules."""
         own = self._assign(rule)
         each, seed, saved = npz.restore(state_dict, own, self.paths)
-        each, rates = _keeping_array_rates(own.each, each)
+        each, numbers = loading.keeping_array_numbers(own.each, each)
         loaded = self.structure.rebuild_like(rule, each)
         options = dataclasses.replace(self.options, seed=seed)
-        pairs = zip(self._parameters(loaded, params), saved, strict=True)
-        self.entries = [load_entry(param, entry) for param, entry in pairs]
-        self.options, self._families = options, own.families
-        for array, value in rates:
+        found = self._parameters(loaded, params)
+        entries = [load_entry(*pair) for pair in zip(found, saved, strict=True)]
+        if self._dispatcher.captures:
+            entries = [fit_entry(*pair) for pair in zip(found, entries, strict=True)]
+            for triple in zip(found, self.entries, entries, strict=True):
+                loading.move_into(*triple)
+        self.entries, self.options, self._families = entries, options, own.families
+        for array, value in numbers:
             arrays.assign(array, np.array(value))
         return loaded
 

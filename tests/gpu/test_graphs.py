@@ -1,12 +1,15 @@
 """CUDA graphs around a step: checkpoints, GradScaler and torch.compile."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
 from torch._inductor import cudagraph_trees
 
+from tests.frontends.test_checkpoints import through_a_file
 from tests.gpu.hardware import captured, warm_up
 from tests.support.cases import each_format
 from tests.support.runs import assert_params_close, params_of, randn, run, set_grads, snapshot
@@ -188,3 +191,96 @@ def test_a_capture_needs_a_tensor_rate_and_existing_state(gpu_target):
     optimizer.step()
     with pytest.raises(RuntimeError, match="needs lr as a tensor"):
         captured(optimizer.step)
+
+
+@pytest.mark.parametrize("saved_rate", ["on the host", "a float"])
+def test_a_rate_stays_on_the_gpu_through_a_load(gpu_target, saved_rate):
+    saver, loader = saver_and_loader(gpu_target, torch.float32, {})
+    rate, earlier = loader.param_groups[0]["lr"], loader.state_dict()
+    saved = through_a_file(saver.state_dict())
+    if saved_rate == "a float":
+        saved["param_groups"][0]["lr"] = 0.1
+    loader.load_state_dict(saved)
+    assert (rate, earlier["param_groups"][0]["lr"]) == (0.1, 0.5)
+    for optimizer in (saver, loader):
+        run(optimizer, 1, first=5)
+    replay = captured(loader.step)
+    for tensor in (rate, saver.param_groups[0]["lr"]):
+        tensor.fill_(0.02)
+    assert_replays_follow(saver, loader, replay)
+
+
+def test_groups_that_shared_a_rate_load_their_own_before_a_capture(gpu_target):
+    groups = [{"params": [gpu_target.param([0.0])]} for _ in range(2)]
+    optimizer = run(gpu_target.optimizer("SGD", groups, lr=gpu_target.tensor(0.0)), 1)
+    saved = optimizer.state_dict()
+    for group, p, rate in zip(saved["param_groups"], params_of(optimizer), (1, 2), strict=True):
+        group["lr"] = rate
+        p.grad.fill_(1)
+    optimizer.load_state_dict(saved)
+    captured(optimizer.step)()
+    assert [p.item() for p in params_of(optimizer)] == [-1, -2]
+
+
+@pytest.mark.parametrize("name", ["weight_decay", "eps", "betas"])
+def test_a_hyperparameter_on_the_host_is_refused_by_a_capture(gpu_target, name):
+    value = (torch.tensor(0.9), torch.tensor(0.99)) if name == "betas" else torch.tensor(0.1)
+    arguments = {"lr": gpu_target.tensor(1.0), name: value}
+    optimizer = run(gpu_target.optimizer("AdamW", [gpu_target.param([1.0])], **arguments), 1)
+    with pytest.raises(RuntimeError, match=rf"needs {name}.* on cuda:0.*on cpu"):
+        captured(optimizer.step)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_replay_follows_a_decay_on_the_gpu(gpu_target, dtype):
+    p, decay = gpu_target.param([1.0]), gpu_target.tensor(0.0, dtype)
+    p.grad = torch.zeros_like(p)
+    optimizer = gpu_target.optimizer("AdamW", [p], lr=gpu_target.tensor(1.0), weight_decay=decay)
+    optimizer.step()
+    replay = captured(optimizer.step)
+    decay.fill_(0.5)
+    replay()
+    assert p.item() == 0.5
+
+
+def drop_the_state(optimizer):
+    optimizer.state.clear()
+
+
+def move_the_weights(optimizer):
+    for p in params_of(optimizer):
+        p.data = p.data.clone()
+
+
+def change_the_format(optimizer):
+    optimizer.param_groups[0]["state_dtype"] = "bfloat16"
+    optimizer.step()
+
+
+def assert_a_stale_replay_writes_nothing_else(target, change):
+    p = target.param(randn(100))
+    optimizer = run(target.optimizer("Adam", [p], lr=target.tensor(0.1), max_grad_norm=1.0), 1)
+    replay = captured(optimizer.step)
+    change(optimizer)
+    bystanders = [torch.full((100,), 7.0, device=target.device) for _ in range(50)]
+    replay()
+    assert (torch.stack(bystanders) == 7).all()
+
+
+@pytest.mark.parametrize("change", [drop_the_state, move_the_weights, change_the_format])
+def test_a_stale_replay_writes_nothing_else(gpu_target, change):
+    assert_a_stale_replay_writes_nothing_else(gpu_target, change)
+
+
+def test_what_a_graph_keeps_goes_with_it_or_with_the_optimizer(gpu_target):
+    p = gpu_target.param(randn(100))
+    optimizer = run(gpu_target.optimizer("Adam", [p], lr=gpu_target.tensor(0.1)), 1)
+    memory = weakref.ref(optimizer.state[p]["exp_avg"].untyped_storage())
+    replay = captured(optimizer.step)
+    optimizer.state.clear()
+    assert memory()
+    if torch.__version__ < "2.13":
+        del optimizer
+    del replay
+    gc.collect()
+    assert memory() is None

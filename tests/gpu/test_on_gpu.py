@@ -168,5 +168,9 @@ def test_the_demo_reaches_torchs_loss():
     assert "backend triton" in python("-m", "examples.demo", "--steps", 50).stdout
 
 
+def test_the_arrays_page_runs_with_its_graph(tmp_path):
+    python("-c", script_of(ROOT / "docs/arrays.md", with_gpu=True), cwd=tmp_path)
+
+
 def test_the_torch_page_runs_with_its_graph():
     assert python("-c", script_of(ROOT / "docs/torch.md", with_gpu=True)).stdout.startswith("cupy")

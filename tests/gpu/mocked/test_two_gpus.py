@@ -5,7 +5,8 @@ import pytest
 import torch
 
 import gpuopt
-from tests.gpu.hardware import captured
+from gpuopt import arrays
+from tests.gpu.hardware import captured, captured_by_cupy
 from tests.gpu.mocked.counts import waits_in
 from tests.support.runs import run
 
@@ -43,8 +44,9 @@ def test_cupy_arrays_share_a_norm_without_a_wait(side_streams):
             optimizer.step(on_each_gpu(lambda k, sizes=sizes: cupy.full(1, sizes[k])))
 
     assert waits_in(steps) == 0
-    found = on_each_gpu(lambda k: params[1 - k].get(cupy.cuda.get_current_stream(1 - k)).item())
-    assert found[::-1] == pytest.approx([-1.2 + 12 / 13, -1.6 - 5 / 13], rel=1e-5)
+    assert [arrays.to_numpy(p).item() for p in params] == pytest.approx(
+        [-1.2 + 12 / 13, -1.6 - 5 / 13], rel=1e-5
+    )
     assert (optimizer.grad_norm, optimizer.skipped_steps) == (50, 1)
 
 
@@ -56,3 +58,13 @@ def test_tensors_share_a_norm_without_a_wait(gpu_target):
     optimizer.step()
     assert waits_in(optimizer.step) == 0
     assert [p.item() for p in params] == pytest.approx([-1.2, -1.6], rel=1e-5)
+
+
+@pytest.mark.parametrize("places", [(0, 1), (1, 0), (1, 1)])
+def test_a_capture_of_cupy_arrays_on_another_gpu_is_refused(side_streams, places):
+    params, grads = ([on_each_gpu(lambda _: cupy.ones(1))[k] for k in places] for _ in range(2))
+    optimizer = gpuopt.Optimizer(gpuopt.rules.SGD(cupy.array(1.0)), params)
+    optimizer.step(grads)
+    with pytest.raises(RuntimeError, match=r"CUDA graph .* on cuda:1"):
+        captured_by_cupy(lambda: optimizer.step(grads))
+    assert [arrays.to_numpy(p).item() for p in params] == [0, 0]

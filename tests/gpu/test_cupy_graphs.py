@@ -1,0 +1,118 @@
+"""CUDA graphs around a step on CuPy arrays, whose allocator knows nothing of graphs."""
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+import gpuopt
+from gpuopt import rules
+from tests.frontends.test_arrays import Foreign
+from tests.gpu.hardware import captured_by_cupy
+
+
+@pytest.fixture(autouse=True)
+def side_stream():
+    with cupy.cuda.Stream(non_blocking=True):
+        yield
+
+
+def replay_among_bystanders(replay):
+    """They take whatever memory has been freed."""
+    bystanders = [cupy.full(100, 7, "f") for _ in range(50)]
+    replay()
+    assert all((x.get() == 7).all() for x in bystanders)
+
+
+def with_momentum(w, **arguments):
+    rule = rules.SGD(lr=cupy.array(0.0), momentum=0.5, **arguments)
+    return gpuopt.Optimizer(rule, w)
+
+
+def test_a_replay_after_a_load_resumes():
+    w, grad = cupy.zeros(100, "f"), cupy.ones(100, "f")
+    optimizer = with_momentum(w, weight_decay=(decay := cupy.array(0.0)))
+    optimizer.step(grad)
+    optimizer.lr.fill(1)
+    saved = optimizer.state_dict()
+    optimizer.lr.fill(0)
+    decay.fill(3)
+    optimizer.step(8 * grad)
+    replay = captured_by_cupy(lambda: optimizer.step(grad))
+    optimizer.load_state_dict(saved)
+    replay_among_bystanders(replay)
+    assert (w.get() == -1.5).all() and optimizer.rule.weight_decay is decay and decay == 0
+    assert optimizer.state_dict()["state"][""]["step"] == 2
+
+
+STAGED = {
+    "strided gradient": lambda: (cupy.zeros(100, "f"), cupy.ones(200, "f")[::2]),
+    "float64 gradient": lambda: (cupy.zeros(100, "f"), cupy.ones(100, "d")),
+    "strided weights": lambda: (cupy.zeros(200, "f")[::2], cupy.ones(100, "f")),
+}
+
+
+def assert_staged_copies_stay_alive(case):
+    w, grad = STAGED[case]()
+    optimizer = with_momentum(w)
+    optimizer.step(grad)
+    optimizer.lr.fill(1)
+    replay = captured_by_cupy(lambda: optimizer.step(grad))
+    grad.fill(2)
+    replay_among_bystanders(replay)
+    assert (w.get() == -2.5).all()
+
+
+@pytest.mark.parametrize("case", STAGED)
+def test_staged_copies_stay_alive(case):
+    assert_staged_copies_stay_alive(case)
+
+
+def test_a_gradient_that_the_graph_computes_stays_alive():
+    w = cupy.ones(100, "f")
+    optimizer = gpuopt.Optimizer(rules.SGD(cupy.array(0.25, "e")), w, max_grad_norm=1e9)
+    optimizer.step(2 * w)
+    seen = []
+
+    def step():
+        optimizer.step(2 * w)
+        seen.extend([optimizer.grad_norm, optimizer.skipped_steps])
+
+    replay_among_bystanders(captured_by_cupy(step))
+    assert (w.get() == 0.25).all() and seen == [10, 0]
+
+
+def test_the_state_of_a_replaced_rule_stays_alive():
+    w, grad = cupy.zeros(100, "f"), cupy.ones(100, "f")
+    optimizer = with_momentum(w)
+    optimizer.step(grad)
+    replay = captured_by_cupy(lambda: optimizer.step(grad))
+    optimizer.rule = rules.Lion()
+    optimizer.step(grad)
+    replay_among_bystanders(replay)
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (lambda: np.zeros(1), "step of a parameter on cpu"),
+        (lambda: torch.zeros(1, device="cuda"), "current streams differ"),
+        (lambda: Foreign(torch.zeros(1, device="cuda")), r"params\[1\] is of another library"),
+    ],
+    ids=["numpy", "torch", "foreign"],
+)
+def test_what_a_graph_would_miss_is_refused(other, message):
+    params, grads = ([cupy.zeros(1, "f"), other()] for _ in range(2))
+    optimizer = gpuopt.Optimizer(rules.SGD(cupy.array(1.0)), params)
+    optimizer.step(grads)
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        captured_by_cupy(lambda: optimizer.step(grads))
+    assert [entry["step"].item() for entry in optimizer.state.entries] == [1, 1]
+
+
+def test_a_hyperparameter_on_the_host_is_refused():
+    w = cupy.zeros(1)
+    optimizer = with_momentum(w, weight_decay=np.array(0.1))
+    optimizer.step(grad := cupy.ones(1))
+    with pytest.raises(RuntimeError, match="needs weight_decay as a tensor of cupy on cuda:0"):
+        captured_by_cupy(lambda: optimizer.step(grad))
