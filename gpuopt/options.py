@@ -10,13 +10,14 @@ from typing import Any, TypedDict
 from gpuopt.spec.formats import state_dtype_name
 
 BACKEND_NAMES = ("triton", "cupy", "cpu", "numpy")
+FORMAT_KEYS = ("state_dtype", "master_weights")
 
 
 class Keywords(TypedDict, total=False):
     backend: str
     max_grad_norm: float | None
     clip_group: Any
-    master_weights: bool
+    master_weights: bool | None
     state_dtype: Any
     seed: int
 

@@ -1,6 +1,7 @@
 """Keeps alive what captured graphs read and write, since a graph holds only addresses."""
 
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,14 @@ class Captures:
             self._without_a_graph.append(kept)
         else:
             vars(graph).setdefault("_gpuopt_keeps", []).append((kept, tables))
+
+
+def check_graph_can_follow(changed_keywords: Iterable[str]) -> None:
+    for key in changed_keywords:
+        raise ValueError(
+            f"the checkpoint has another {key} than the one for which a step was captured: load "
+            f"it before the capture, or set {key} to have it converted"
+        )
 
 
 def _arrays_of(loaded: Loaded, library: Library) -> list[Any]:

@@ -10,12 +10,13 @@ import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import extension, rules
+from gpuopt.dispatch.captures import check_graph_can_follow
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import MatrixWork, Request
-from gpuopt.optim import checkpoints, graphs, groups, keywords
+from gpuopt.optim import checkpoints, graphs, groups, inheritance, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.scaling import Handover
-from gpuopt.options import Keywords, Options, options_from
+from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
@@ -43,7 +44,8 @@ class FusedOptimizer(torch.optim.Optimizer):
         check_clip_group(chosen.clip_group)
         fields = groups.field_names(self.rule_type)
         rule = self.rule_type(**{key: defaults[key] for key in fields if key in defaults})
-        defaults = groups.defaults_of(self.rule_type, defaults, chosen)
+        formats = {k: getattr(chosen, k) for k in FORMAT_KEYS if options.get(k) is not None}
+        defaults = groups.defaults_of(self.rule_type, defaults) | formats
         groups.check_hints(defaults, is_adam="fused" in defaults and isinstance(rule, rules.Adam))
         groups.check_new_group(self.rule_type, defaults)
         self._start_afresh(chosen)
@@ -53,6 +55,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._dispatcher = Dispatcher()
         self._keeper = keywords.OptionsKeeper(options)
         self._groups = groups.GroupReader(self.rule_type, self._keeper)
+        self._inheritance = inheritance.Inheritance(self.rule_type)
         self._shared_norms = SharedNormCache()
         self._handover = Handover()
         self._sparse_dims: dict[torch.Tensor, int] = {}
@@ -70,6 +73,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             del self.defaults["differentiable"]
         if "options" in state:
             self._start_afresh(state["options"])
+        else:  # As from torch's own loader.
+            self._inheritance.unseen = list(self.param_groups)
         self._state_is_new = True
         self._reconciled_groups()
 
@@ -93,6 +98,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             keywords.check_whole_optimizer_keys(param_group, self.options)
             groups.check_new_group(self.rule_type, self.defaults | param_group)
         super().add_param_group(param_group)
+        self._inheritance.unseen.append(param_group)
         self._reconciled_groups()
 
     @property
@@ -139,6 +145,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Compiled code calls this as it is, so it gives the eager result and has nothing to recompile.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
+        if self._inheritance.unseen:
+            self._inheritance.follow_unseen(self._reconciled_groups(), self.state)
         params = self._all_params()
         if extension.missing or type(self.state) not in (dict, defaultdict):
             grads, entries = [p.grad for p in params], [self.state.get(p) for p in params]
@@ -248,8 +256,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         seed = checkpoints.saved_seed(saved_groups, otherwise=self.options.seed)
         options = dataclasses.replace(self.options, seed=seed)
-        state = checkpoints.loaded_state(self.rule_type, param_groups, state_dict)
         is_captured = bool(self._dispatcher.captures)
+        inherited = self._inheritance.of_checkpoint(param_groups, state_dict)
+        if is_captured:
+            check_graph_can_follow(key for _, key in inherited)
+        inheritance.apply(inherited, param_groups)
+        state = checkpoints.loaded_state(self.rule_type, param_groups, state_dict)
         numbers = graphs.keep_tensor_numbers(
             self.rule_type, self.param_groups, param_groups, is_captured=is_captured
         )
@@ -258,5 +270,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         graphs.write_numbers(numbers)
         self.__setstate__({"state": defaultdict(dict, state), "param_groups": param_groups})
         self.options = options
+        self._inheritance.note(inherited)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
+        self._inheritance.follow_unseen(self._reconciled_groups(), self.state)  # A hook may cast.

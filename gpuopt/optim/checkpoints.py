@@ -29,7 +29,7 @@ from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import has_slot, slot_values
 
 # In place of `seed: 0`, which a distributed checkpoint of torch's would be asked for.
-_DEFAULT_SEED = "default_seed"
+DEFAULT_SEED = "default_seed"
 
 
 def _rounds(group: Mapping[str, Any]) -> bool:
@@ -48,7 +48,7 @@ def finish(
         saved |= {key: {} for key in (*unset, *KEYWORDS) if key in saved and key != "seed"}
         if _rounds(live):
             if "seed" not in saved:
-                saved[_DEFAULT_SEED] = {}
+                saved[DEFAULT_SEED] = {}
         elif own_type in (rules.SGD, rules.Muon):
             for index in state.keys() & saved["params"]:
                 state[index] = _without_needless_count(state[index], live)
@@ -67,7 +67,7 @@ def _without_needless_count(entry: Entry, group: Mapping[str, Any]) -> Entry:
 
 def saved_seed(saved_groups: Sequence[Mapping[str, Any]], otherwise: int) -> int:
     seeds = [group["seed"] for group in saved_groups if "seed" in group]
-    seeds += [0 for group in saved_groups if _DEFAULT_SEED in group]
+    seeds += [0 for group in saved_groups if DEFAULT_SEED in group]
     return seeds[0] if seeds else otherwise
 
 
@@ -93,7 +93,7 @@ def loaded_groups(
         taken = {
             key: copy.deepcopy(value, copies)
             for key, value in saved.items()
-            if key not in ("params", _DEFAULT_SEED, *KEYWORDS)
+            if key not in ("params", DEFAULT_SEED, *KEYWORDS)
         }
         drop_placeholders(taken)
         if own_type is rules.AdamW and not taken.get("decoupled_weight_decay"):
@@ -167,7 +167,7 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
             lacking.append("coefficients for each iteration")
     if lacking:
         raise ValueError(f"torch.optim.{name} has no {' or '.join(lacking)} to export to")
-    return {k: v for k, v in saved.items() if k not in (_DEFAULT_SEED, *KEYWORDS, *flags)}
+    return {k: v for k, v in saved.items() if k not in (DEFAULT_SEED, *KEYWORDS, *flags)}
 
 
 def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> Entry:

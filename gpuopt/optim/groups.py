@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from gpuopt import rules
-from gpuopt.optim.keywords import FORMAT_KEYS, KEYWORDS, OptionsKeeper
-from gpuopt.options import Options
+from gpuopt.optim.keywords import KEYWORDS, OptionsKeeper
+from gpuopt.options import FORMAT_KEYS, Options
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_number
 from gpuopt.state.parameter import Group, Parameter
@@ -52,13 +52,10 @@ def flags_torch_lacks(rule_type: type[Rule]) -> list[str]:
     return [flag for flag in TEXTBOOK_FLAGS if flag not in torch_arguments(rule_type.__name__)]
 
 
-def defaults_of(
-    rule_type: type[Rule], arguments: Mapping[str, Any], options: Options
-) -> dict[str, Any]:
+def defaults_of(rule_type: type[Rule], arguments: Mapping[str, Any]) -> dict[str, Any]:
     """torch's keys, and gpuopt's only where set: loaders look for every key that a group has."""
     ours = flags_torch_lacks(rule_type)
-    defaults = {key: value for key, value in arguments.items() if key not in ours or value}
-    return defaults | {key: getattr(options, key) for key in FORMAT_KEYS if getattr(options, key)}
+    return {key: value for key, value in arguments.items() if key not in ours or value}
 
 
 def rule_of(rule_type: type[Rule], group: Mapping[str, Any]) -> Rule:

@@ -5,13 +5,12 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from gpuopt.options import Options
+from gpuopt.options import FORMAT_KEYS, Options
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS
 
 # Keywords that hold for a whole optimizer. Every group repeats them, and so does `defaults`.
 WHOLE_OPTIMIZER = ("backend", "max_grad_norm", "clip_group", "seed")
-FORMAT_KEYS = ("state_dtype", "master_weights")
 KEYWORDS = (*WHOLE_OPTIMIZER, *FORMAT_KEYS)
 _UNSET = Options()
 

@@ -10,16 +10,18 @@ import numpy as np
 from gpuopt import arrays, backends
 from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch.admission import check_disjoint
+from gpuopt.dispatch.captures import check_graph_can_follow
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
 from gpuopt.optimizer import loading, npz, rule_trees
 from gpuopt.optimizer.rule_trees import Assignment
-from gpuopt.options import Keywords, Options, options_from
+from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec import formats
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry, load_entry
+from gpuopt.state.inherited import Held, inherited_keywords
 from gpuopt.state.parameter import Group, Parameter
 from gpuopt.trees import Structure, Tree
 
@@ -44,6 +46,7 @@ class State:
 
     _families: list[type[Rule]] | None = None  # Of the rules that `entries` belong to.
     _assignment: Assignment | None = None
+    _unset: tuple[str, ...] = ()  # The format keywords that follow a checkpoint.
 
     def __init__(self, structure: Structure, options: Options) -> None:
         self.structure, self.options = structure, options
@@ -82,7 +85,7 @@ class State:
         """A copy of the state as NumPy arrays, with the rules and the seed."""
         rules = self._assign(rule)
         entries = dict(zip(self.paths, self._entries_for(rules), strict=True))
-        return npz.snapshot(rules, self.options.seed, entries)
+        return npz.snapshot(rules, self.options, entries)
 
     def load_state_dict(self, rule: Rules, params: Tree, state_dict: Mapping[str, Any]) -> Rules:
         """Copies a checkpoint in, converting it to this state's formats. Returns its rules."""
@@ -90,8 +93,16 @@ class State:
         each, seed, saved = npz.restore(state_dict, own, self.paths)
         each, numbers = loading.keeping_array_numbers(own.each, each)
         loaded = self.structure.rebuild_like(rule, each)
-        options = dataclasses.replace(self.options, seed=seed)
-        found = self._parameters(loaded, params)
+        weights, _ = self._leaves(params, "params", writable=True)
+        held = [Held(*triple) for triple in zip(each, weights, saved, strict=True)]
+        kept = inherited_keywords(held, widen=True, narrow="state_dtype" in state_dict)
+        inherited = {key: kept.get(key) for key in self._unset}
+        options = dataclasses.replace(self.options, seed=seed, **inherited)
+        if self._dispatcher.captures:
+            check_graph_can_follow(
+                k for k in inherited if vars(options)[k] != vars(self.options)[k]
+            )
+        found = self._parameters(loaded, params, options)
         entries = [load_entry(*pair) for pair in zip(found, saved, strict=True)]
         if self._dispatcher.captures:
             entries = [fit_entry(*pair) for pair in zip(found, entries, strict=True)]
@@ -138,10 +149,12 @@ class State:
     def _name_of(self, position: int) -> str:
         return f"params{self.paths[position]}"
 
-    def _parameters(self, rule: Rules, params: Tree) -> list[Parameter]:
+    def _parameters(
+        self, rule: Rules, params: Tree, options: Options | None = None
+    ) -> list[Parameter]:
         leaves, _ = self._leaves(params, "params", writable=True)
         rules = self._assign(rule)
-        groups = _groups(rules, self.options)
+        groups = _groups(rules, options or self.options)
         found = [
             Parameter(self._name_of(k), leaf, groups[rules.group_of[k]])
             for k, leaf in enumerate(leaves)
@@ -155,6 +168,7 @@ class State:
 def init(rule: Rules, params: Tree, **options: Unpack[Keywords]) -> State:
     """Fresh state for an array, or for lists, tuples and dicts of them."""
     state = State(Structure(params), options_from("gpuopt.init", options))
+    state._unset = tuple(key for key in FORMAT_KEYS if options.get(key) is None)
     found = state._parameters(rule, params)
     if not found:
         raise ValueError("params holds no arrays")

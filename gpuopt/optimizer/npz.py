@@ -15,6 +15,7 @@ import numpy as np
 
 from gpuopt import arrays
 from gpuopt.optimizer.rule_trees import Assignment
+from gpuopt.options import Options
 from gpuopt.spec import formats
 from gpuopt.spec.rule import Rule, check_same_variant
 from gpuopt.state.entry import Entry
@@ -34,7 +35,7 @@ def _described(rule: Rule) -> dict[str, Any]:
     return {"rule": type(rule).__name__, "hyperparameters": values}
 
 
-def snapshot(rules: Assignment, seed: int, entries: Mapping[str, Entry]) -> dict[str, Any]:
+def snapshot(rules: Assignment, options: Options, entries: Mapping[str, Entry]) -> dict[str, Any]:
     described = [_described(rule) for rule in rules.rules]
     header: dict[str, Any] = {"version": 1, **described[0]}
     if len(described) > 1:
@@ -44,7 +45,9 @@ def snapshot(rules: Assignment, seed: int, entries: Mapping[str, Entry]) -> dict
         path: {key: np.array(arrays.to_numpy(value)) for key, value in entry.items()}
         for path, entry in entries.items()
     }
-    return {**header, "seed": seed, "state": state}
+    if options.state_dtype == "bfloat16":  # The arrays could just be bf16 weights' default.
+        header["state_dtype"] = options.state_dtype
+    return {**header, "seed": options.seed, "state": state}
 
 
 def _restored(own: Rule, saved: Mapping[str, Any], path: str) -> Rule:

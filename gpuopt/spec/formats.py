@@ -31,6 +31,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def dtype_name_of(array: Any) -> str:
+    """For an array of any library, without touching its memory. Empty for anything else."""
+    return str(getattr(array, "dtype", "")).removeprefix("torch.")
+
+
 def storage_of(state_dtype: str) -> str:
     return "uint8" if state_dtype == EIGHT_BIT else state_dtype
 

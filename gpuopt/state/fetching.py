@@ -26,15 +26,11 @@ def _read_on_host(param: Parameter, entry: Mapping[str, Any], *, loading: bool) 
         if recoded:
             yield from (slot.key, *coded)
         elif (
-            not loading and _dtype_name(entry.get(slot.key)) == "float16"
+            not loading and formats.dtype_name_of(entry.get(slot.key)) == "float16"
         ):  # It may have underflowed.
             yield slot.key
     # torch's loader casts these to floats.
-    yield from (key for key in byte_keys if _dtype_name(entry.get(key)) != "uint8")
-
-
-def _dtype_name(value: Any) -> str:
-    return str(getattr(value, "dtype", "")).removeprefix("torch.")
+    yield from (key for key in byte_keys if formats.dtype_name_of(entry.get(key)) != "uint8")
 
 
 def _is_worth_fetching(param: Parameter, value: Any) -> bool:

@@ -96,7 +96,9 @@ def test_loading_converts_to_the_optimizers_own_format(target, saved, wanted):
     source = run(
         CPU.optimizer("Adam", model(CPU, torch.bfloat16), state_dtype=saved, master_weights=True), 3
     )
-    loaded = target.optimizer("Adam", clones(target, source), state_dtype=wanted)
+    loaded = target.optimizer(
+        "Adam", clones(target, source), state_dtype=wanted, master_weights=False
+    )
     loaded.load_state_dict(source.state_dict())
     fresh = run(CPU.optimizer("Adam", clones(CPU, source), state_dtype=wanted), 1)
 

@@ -63,8 +63,10 @@ def assert_resumes(optimizer, saved):
 
 
 @pytest.mark.parametrize("name", UNCHANGED)
-def test_a_state_dict_opens(name):
-    _, optimizer = model_and_optimizer(SAVED[name], **SAVED[name]["options"])
+@pytest.mark.parametrize("keywords", ["same", "unset"])
+def test_a_state_dict_opens(name, keywords):
+    options = SAVED[name]["options"] if keywords == "same" else {}
+    _, optimizer = model_and_optimizer(SAVED[name], **options)
     optimizer.load_state_dict(SAVED[name]["optimizer"])
     assert_resumes(optimizer, SAVED[name])
 

@@ -284,3 +284,13 @@ def test_what_a_graph_keeps_goes_with_it_or_with_the_optimizer(gpu_target):
     del replay
     gc.collect()
     assert memory() is None
+
+
+def test_a_load_cannot_change_the_format_of_a_live_graph(gpu_target):
+    saver, _ = saver_and_loader(gpu_target, torch.bfloat16, {"master_weights": True})
+    _, loader = saver_and_loader(gpu_target, torch.bfloat16, {})
+    replay, before = captured(loader.step), snapshot(loader)
+    with pytest.raises(ValueError, match="another master_weights than the one for which"):
+        loader.load_state_dict(saver.state_dict())
+    assert snapshot(loader) == before and loader.param_groups[0]["lr"] == 0.5
+    replay()
