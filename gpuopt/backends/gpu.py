@@ -108,6 +108,7 @@ class GpuEngine(Engine):
         if resident.revision != job.work.revision:
             self._upload_table(resident, job.work)
         if resident.packed_settings != settings:
+            resident.packed_settings = b""  # In case a signal's handler raises in between.
             self._upload(resident, "settings", settings)
             resident.packed_settings = settings
         self._chunk_size = job.work.chunk_size

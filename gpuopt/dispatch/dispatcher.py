@@ -9,7 +9,7 @@ from gpuopt.arrays import Array, Device
 from gpuopt.backends.protocol import Engine
 from gpuopt.dispatch import verify
 from gpuopt.dispatch.captures import Captures
-from gpuopt.dispatch.interruptions import SignalsDeferred, StepLock
+from gpuopt.dispatch.interruptions import StepLock, with_signals_deferred
 from gpuopt.dispatch.passes import PassCache, Passes
 from gpuopt.dispatch.request import Request
 from gpuopt.dispatch.runner import Runner, global_norm
@@ -81,8 +81,7 @@ class Dispatcher:
             for engine, _ in crossings:
                 engine.library.wait(engine.device)
 
-        with SignalsDeferred():
-            self.runner.write(loaded, before_write_back)
+        with_signals_deferred(lambda: self.runner.write(loaded, before_write_back))
         if engines and (options.max_grad_norm or request.is_scaled) and not is_captured:
             self._watchers[engines[0].device].after_step(engines[0], scaled=request.is_scaled)
 

@@ -1,9 +1,11 @@
 """Keeps signals and forks from landing in the middle of a step."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in enums, at ten times the cost.
+import functools
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from gpuopt import extension
@@ -13,37 +15,63 @@ _NAMES = ("INT", "TERM", "HUP", "QUIT", "XCPU", "ALRM", "USR1", "USR2")
 _SIGNALS = tuple(getattr(_signal, f"SIG{name}") for name in _NAMES)
 
 
-class SignalsDeferred:
-    """Within it, Python's signal handlers wait until the end."""
+class _Deferral:
+    """Stands in for Python's handlers. Once it has ended, a leftover one only passes signals on."""
 
-    def __enter__(self) -> None:
-        self._handlers: dict[int, Any] = {}
-        self._actions: dict[int, bytes] = {}
-        self._arrived: list[tuple[int, Any]] = []
-        if threading.current_thread() is not threading.main_thread():
-            return  # Handlers only ever run there.
+    def __init__(self) -> None:
+        self.has_ended = False
+        self._replaced: dict[int, tuple[Any, bytes | None]] = {}
+        self._arrived: dict[int, Callable[[], object]] = {}  # As in the OS, repeats count once.
+
+    def begin(self) -> None:
+        for number in _SIGNALS:
+            if callable(handler := _signal.getsignal(number)):
+                # `signal` would drop what lies in front of Python's, such as faulthandler.
+                action = None if extension.missing else extension.native.signal_action(number)
+                self._replaced[number] = handler, action
+                _signal.signal(number, functools.partial(self._handle, handler))
+
+    def _handle(self, handler: Any, number: int, frame: Any) -> None:
+        if self.has_ended:
+            handler(number, frame)
+        else:
+            self._arrived[number] = functools.partial(handler, number, frame)
+
+    def restore(self) -> None:
+        """A handler that is back may raise in the midst of this. Calling it again goes on."""
+        for number, (handler, action) in list(self._replaced.items()):
+            _signal.signal(number, handler)
+            if action:
+                extension.native.set_signal_action(number, action)
+            del self._replaced[number]
+
+    def deliver(self) -> None:
+        """Each handler runs, though an earlier one raises."""
+        if self._arrived:
+            try:
+                self._arrived.pop(next(iter(self._arrived)))()
+            finally:
+                self.deliver()
+
+
+def with_signals_deferred(work: Callable[[], None]) -> None:
+    """Not a context manager, since a handler can raise between its methods and the block."""
+    if threading.current_thread() is not threading.main_thread():
+        work()  # Handlers only ever run there.
+        return
+    deferral = _Deferral()
+    try:
         try:
-            for number in _SIGNALS:
-                if callable(handler := _signal.getsignal(number)):
-                    if not extension.missing:
-                        # `signal` would drop what lies in front of Python's, such as faulthandler.
-                        self._actions[number] = extension.native.signal_action(number)
-                    self._handlers[number] = handler
-                    _signal.signal(number, self._note)
-        except BaseException:
-            self.__exit__()
-            raise
-
-    def _note(self, number: int, frame: Any) -> None:
-        self._arrived.append((number, frame))
-
-    def __exit__(self, *exception: object) -> None:
-        for number in reversed(self._handlers):  # SIGINT last, since it may raise at once.
-            _signal.signal(number, self._handlers[number])
-            if number in self._actions:
-                extension.native.set_signal_action(number, self._actions[number])
-        for number, frame in self._arrived:
-            self._handlers[number](number, frame)
+            deferral.begin()
+            work()
+        finally:
+            deferral.restore()
+    finally:
+        deferral.has_ended = True  # CPython runs no handler before a plain assignment.
+        try:
+            deferral.restore()
+        finally:
+            deferral.deliver()
 
 
 class StepLock:

@@ -1,5 +1,6 @@
 """Threads, forks, instruction sets and memory on the CPU."""
 
+import contextlib
 import itertools
 import signal
 import sys
@@ -8,9 +9,11 @@ import textwrap
 import pytest
 import torch
 
+from gpuopt.backends.cpu import CpuEngine
+from gpuopt.backends.gpu import GpuEngine
 from gpuopt.extension import native
 from tests.support.cases import RULES, each_format
-from tests.support.runs import python, randn, raw, run, snapshot
+from tests.support.runs import params_of, python, randn, raw, run, snapshot
 from tests.support.targets import CPU
 
 
@@ -199,6 +202,71 @@ def test_a_signal_at_any_point_of_a_step_leaves_all_of_it_or_none(target, number
     finally:
         signal.signal(number, previous)
     assert [bumps for _, bumps in outcomes] == [0, 1]
+
+
+def test_handlers_are_back_after_one_that_raises_on_a_timer():
+    script("""
+        import random, signal, numpy, gpuopt
+
+        def expire(*_):
+            raise TimeoutError
+
+        signal.signal(signal.SIGALRM, expire)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        w, g = numpy.zeros(3), numpy.ones(3)
+        optimizer = gpuopt.Optimizer(gpuopt.rules.SGD(1.0), w)
+        optimizer.step(g)
+        for _ in range(3000):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-4, 5e-4))
+                for _ in range(100_000):
+                    optimizer.step(g)
+                raise AssertionError("the alarm was lost")
+            except TimeoutError:
+                pass
+            assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            assert signal.getsignal(signal.SIGALRM) is expire
+            assert w[0] == -optimizer.state.entries[0]["step"]
+    """)
+
+
+def test_every_signal_of_one_step_is_handled_though_the_first_raises(monkeypatch):
+    optimizer, handled, update = (
+        run(CPU.optimizer("SGD", [CPU.param([0.0])]), 1),
+        [],
+        CpuEngine.update,
+    )
+    handlers = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: lambda *_: handled.append(1),
+    }
+
+    def interrupted_update(engine):
+        for number in handlers:
+            signal.raise_signal(number)
+        update(engine)
+
+    monkeypatch.setattr(CpuEngine, "update", interrupted_update)
+    with contextlib.ExitStack() as stack:
+        for number, handler in handlers.items():
+            stack.callback(signal.signal, number, signal.signal(number, handler))
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+    assert handled == [1] and optimizer.state[params_of(optimizer)[0]]["step"] == 2
+
+
+def test_an_interrupted_upload_is_not_taken_for_the_last_one(gpu_target, monkeypatch):
+    p = gpu_target.param([1.0])
+    p.grad, upload = torch.zeros_like(p), GpuEngine._upload
+    optimizer = gpu_target.optimizer("SGD", [p], lr=1.0)
+    optimizer.step()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(GpuEngine, "_upload", lambda *arguments: (upload(*arguments), 1 / 0))
+        optimizer.param_groups[0]["weight_decay"] = 0.5
+        optimizer.step()
+    optimizer.param_groups[0]["weight_decay"] = 0
+    optimizer.step()
+    assert p.item() == 1
 
 
 def test_a_native_handler_in_front_of_pythons_outlives_a_step():
