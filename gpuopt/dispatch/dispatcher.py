@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from gpuopt import arrays
 from gpuopt.arrays import Array, Device
 from gpuopt.backends.protocol import Engine
+from gpuopt.backends.settings import host_value
 from gpuopt.dispatch import verify
 from gpuopt.dispatch.captures import Captures
 from gpuopt.dispatch.interruptions import StepLock, with_signals_deferred
@@ -47,20 +48,21 @@ class Dispatcher:
             first, *others = (arrays.copy_beside(count, counts[0]) for count in counts)
             return sum(others, first)
 
-    def step(self, request: Request, options: Options) -> None:
+    def step(self, request: Request, options: Options) -> bool:
+        """False if the step would have replaced state, but was skipped and left it as it was."""
         first = arrays.library_for(request.params[0].__class__) if request.params else None
         if first and first.is_fake(request.params[0]):
             _create_fake_state(request)
-            return
+            return True
         for library in self.runner.builder.weight_libraries or filter(None, [first]):
             library.check_steps_are_real()
         with self._stepping.lock:
             try:
-                self._step(request, options)
+                return self._step(request, options)
             finally:
                 self.runner.builder.release()
 
-    def _step(self, request: Request, options: Options) -> None:
+    def _step(self, request: Request, options: Options) -> bool:
         loaded = self.runner.load(request, options)
         update_matrices = None
         if request.matrices and loaded.work.has_table:  # NumPy does the whole rule by itself.
@@ -74,6 +76,12 @@ class Dispatcher:
         if is_captured:
             self.captures.keep(loaded, tables=self)
         self._last_norm = self._norm(engines, request) if options.max_grad_norm else None
+        # Only such a step waits to learn whether it is skipped.
+        replaces = request.replaces_state or any(
+            map(request.states.__getitem__, loaded.work.new_entries)
+        )
+        if keeps_old_state := replaces and self._is_skipped(request):
+            loaded.work.new_entries.clear()
 
         def before_write_back() -> None:
             if update_matrices:
@@ -84,6 +92,11 @@ class Dispatcher:
         with_signals_deferred(lambda: self.runner.write(loaded, before_write_back))
         if engines and (options.max_grad_norm or request.is_scaled) and not is_captured:
             self._watchers[engines[0].device].after_step(engines[0], scaled=request.is_scaled)
+        return not keeps_old_state
+
+    def _is_skipped(self, request: Request) -> bool:
+        norm = 0 if self._last_norm is None else arrays.to_numpy(self._last_norm).item()
+        return not math.isfinite(norm) or host_value("found_inf", request.found_inf) != 0
 
     def _norm(self, engines: Sequence[Engine], request: Request) -> Array | None:
         if engines:

@@ -43,6 +43,7 @@ class Request:
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
     matrices: MatrixWork | None = None
+    replaces_state: bool = False  # `states` stands in for other state, which the step ends.
 
     @property
     def is_scaled(self) -> bool:

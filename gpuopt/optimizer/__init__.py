@@ -196,7 +196,7 @@ def step(rule: Rules, params: Tree, grads: Tree, state: State, **options: Unpack
     entries = state._entries_for(rules)
 
     def entry_to_fill(position: int) -> Entry:
-        # Only once the step writes, so that one that raises keeps the old rules' state.
+        # Only once the step writes, so that one that raises or skips keeps the old rules' state.
         state.entries, state._families = entries, rules.families
         return entries[position]
 
@@ -208,9 +208,10 @@ def step(rule: Rules, params: Tree, grads: Tree, state: State, **options: Unpack
         entries,
         state._name_of,
         entry_to_fill,
+        replaces_state=entries is not state.entries,
     )
-    state._dispatcher.step(request, chosen)
-    state.entries, state._families = entries, rules.families
+    if state._dispatcher.step(request, chosen):
+        state.entries, state._families = entries, rules.families
     dlpack.finish_work_on(foreign_weights + foreign_gradients)
 
 

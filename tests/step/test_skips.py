@@ -10,6 +10,7 @@ import gpuopt
 from gpuopt import arrays
 from gpuopt.backends.cpu import CpuEngine
 from gpuopt.dispatch import skips
+from tests.support.runs import randn, run, snapshot
 
 
 def messages_from(optimizer, p, gradients, scaler=None):
@@ -63,3 +64,39 @@ def test_a_count_that_is_slow_to_arrive_is_not_waited_for(monkeypatch):
         watcher.after_step(engine, scaled=False)
     with pytest.warns(RuntimeWarning, match="skipped 3 of 3 steps"):
         watcher.after_step(engine, scaled=False)
+
+
+@pytest.mark.parametrize("other", [gpuopt.rules.SGD(), gpuopt.rules.Lion()], ids=["SGD", "Lion"])
+def test_a_skipped_step_of_another_rule_keeps_the_old_rules_state(target, other):
+    w, adam = target.tensor([1.0, 2.0]), gpuopt.rules.Adam()
+    optimizer = gpuopt.Optimizer(adam, w, max_grad_norm=1.0, backend=target.backend)
+    optimizer.step(target.tensor([3.0, 4.0]))
+    before, optimizer.rule = optimizer.state_dict(), other
+    optimizer.step(target.tensor([1.0, float("nan")]))
+    optimizer.rule = adam
+    np.testing.assert_equal(optimizer.state_dict(), before)
+    assert optimizer.skipped_steps == 1
+    optimizer.rule = other
+    optimizer.step(target.tensor([1.0, 1.0]))
+    assert "exp_avg_sq" not in optimizer.state.entries[0]
+
+
+@pytest.mark.parametrize("cause", ["norm", "scaler"])
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("Adam", {"state_dtype": "8bit"}),
+        ("Adam", {"master_weights": False}),
+        ("SGD", {"momentum": 0.9}),
+    ],
+)
+def test_a_skipped_step_converts_no_state(target, name, change, cause):
+    p, limit = target.param(randn(2, 32), torch.bfloat16), 1.0 if cause == "norm" else None
+    optimizer = run(target.optimizer(name, [p], max_grad_norm=limit, master_weights=True), 2)
+    before = snapshot(optimizer)
+    optimizer.param_groups[0].update(change)
+    p.grad[0, 0] = float("inf")
+    if cause == "scaler":
+        optimizer.found_inf = target.tensor(1.0)
+    optimizer.step()
+    assert snapshot(optimizer) == before and optimizer.skipped_steps == 1
