@@ -252,7 +252,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             state_dict = pre_hook(self, state_dict) or state_dict
         saved_groups = state_dict["param_groups"]
         param_groups = checkpoints.loaded_groups(
-            self.rule_type, self._reconciled_groups(), saved_groups, self.defaults
+            self.rule_type, self._reconciled_groups(), state_dict, self.defaults
         )
         seed = checkpoints.saved_seed(saved_groups, otherwise=self.options.seed)
         options = dataclasses.replace(self.options, seed=seed)

@@ -74,17 +74,18 @@ def saved_seed(saved_groups: Sequence[Mapping[str, Any]], otherwise: int) -> int
 def loaded_groups(
     rule_type: type[Rule],
     own_groups: Sequence[Mapping[str, Any]],
-    saved_groups: Sequence[Mapping[str, Any]],
+    state_dict: Mapping[str, Any],
     defaults: Mapping[str, Any],
 ) -> list[dict[str, Any]]:
     """The saved hyperparameters over the optimizer's own keywords and parameters."""
+    saved_groups = state_dict["param_groups"]
     if len(saved_groups) != len(own_groups):
         raise ValueError("loaded state dict has a different number of parameter groups")
     loaded = []
     copies: dict[int, Any] = {}  # A tensor that groups share stays shared.
     for own, saved in zip(own_groups, saved_groups, strict=True):
         own_type = groups.rule_type_of(rule_type, own)
-        check_same_rule(own_type, own, saved)
+        check_same_rule(own_type, own, saved, [*map(state_dict["state"].get, saved["params"])])
         if len(saved["params"]) != len(own["params"]):
             raise ValueError(
                 "loaded state dict contains a parameter group that doesn't match the size of "
@@ -131,8 +132,8 @@ def loaded_state(
 ) -> dict[Any, Any]:
     """Copies of the saved entries, in the formats of `param_groups`."""
     others = dict(state_dict["state"])
-    ids = [index for group in state_dict["param_groups"] for index in group["params"]]
-    entries = [others.pop(index, None) for index in ids]
+    saved = [(group, index) for group in state_dict["param_groups"] for index in group["params"]]
+    entries = [others.pop(index, None) for _, index in saved]
     state = copy.deepcopy(others)
     tensors = [tensor for group in param_groups for tensor in group["params"]]
     for k, (tensor, entry) in enumerate(zip(tensors, entries, strict=True)):
@@ -140,6 +141,8 @@ def loaded_state(
             continue
         if is_placeholder(entry.get("step")):  # The flattened loader's word for a missing key.
             entry = {key: value for key, value in entry.items() if key != "step"}
+        if entry and rule_type.needs_count and "step" in saved[k][0]:  # As apex keeps it.
+            entry = {"step": saved[k][0]["step"], **entry}
         if rule_type is rules.SGD:
             entry = {"step": 1, **entry}
         if torch.nn.parameter.is_lazy(tensor):  # Its first step will fit the entry.

@@ -1,7 +1,7 @@
-"""Tells from a saved group's keys which optimizer wrote it, since a checkpoint does not say."""
+"""Refuses a checkpoint on evidence that another rule wrote it, since a checkpoint does not say."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,13 @@ import torch
 from gpuopt import rules
 from gpuopt.optim.groups import field_names, torch_arguments
 from gpuopt.optim.keywords import is_placeholder
-from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule
+from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, Slot
+from gpuopt.state.reading import has_slot
 
-# Keys that say nothing of the rule, and that older releases of torch did not save.
-_COMMON = {"lr", "maximize", "foreach", "fused", "capturable", "differentiable"}
+# They say nothing of the rule. But other libraries save none, and older releases of torch not all.
+_HINTS = {"maximize", "foreach", "fused", "capturable", "differentiable"}
+# Other libraries' names for a choice that torch and gpuopt do not offer.
+_BIAS_CORRECTION = ("bias_correction", "correct_bias")
 
 
 @functools.cache
@@ -21,27 +24,59 @@ def _signatures() -> dict[str, frozenset[str]]:
     found = {name: keys for name in torch.optim.__all__ if (keys := torch_arguments(name))}
     for rule in rules.RULES:
         found.setdefault(rule.__name__, frozenset(field_names(rule)) - {*TEXTBOOK_FLAGS})
-    return {name: keys - _COMMON for name, keys in found.items()}
+    return found
+
+
+def _slots_of(rule_type: type[Rule]) -> set[Slot]:
+    return {
+        *rule_type.optional_slots,
+        *(s for formula in rule_type.formulas for s in formula.slots),
+    }
+
+
+def _could_have_written(name: str, keys: set[str], entry: Mapping[str, Any]) -> bool:
+    signature = _signatures()[name]
+    if not signature - {"lr", *_HINTS} <= keys or (signature & _HINTS and not keys & _HINTS):
+        return False
+    rule_type = getattr(rules, name, None)
+    return not (entry and rule_type) or all(has_slot(entry, s) for s in rule_type.formulas[0].slots)
+
+
+def _check_foreign_state(rule_type: type[Rule], entry: Mapping[str, Any]) -> None:
+    """Where the group does not vouch for it, the state must be this rule's and no other's."""
+    name, own = rule_type.__name__, {slot.key for slot in _slots_of(rule_type)}
+    others = {slot.key for rule in rules.RULES for slot in _slots_of(rule)} - own
+    if extra := sorted(others & entry.keys()):
+        raise ValueError(f"the checkpoint is not of {name}: its state has {extra[0]!r}")
+    for slot in rule_type.formulas[0].slots:
+        if not has_slot(entry, slot):
+            raise ValueError(
+                f"the saved state has no {slot.key!r}, which {name} needs, only {list(entry)}"
+            )
 
 
 def check_same_rule(
-    rule_type: type[Rule], own: Mapping[str, Any], saved: Mapping[str, Any]
+    rule_type: type[Rule], own: Mapping[str, Any], saved: Mapping[str, Any], entries: Sequence[Any]
 ) -> None:
-    """Refuses a group that lacks one of this rule's keys, or has all those of a longer rule.
-
-    Other keys, such as a wrapper's, are ignored. What passes must still have the rule's state.
-    """
+    """`entries` are the saved group's. Keys that no rule has, such as a wrapper's, are ignored."""
     keys = {key for key, value in saved.items() if not is_placeholder(value)}
+    entry = next((entry for entry in entries if entry and isinstance(entry, Mapping)), {})
     needed = {key for key in field_names(rule_type) if key in own}
-    needed -= {*_COMMON, *TEXTBOOK_FLAGS, "matrices"}
-    matches = {name: signature for name, signature in _signatures().items() if signature <= keys}
-    if needed <= keys:
-        matches = {
-            name: signature
-            for name, signature in matches.items()
-            if needed <= signature and signature - own.keys()
-        }
-        if not matches:
-            return
-    theirs = max(matches, key=lambda name: len(matches[name]), default="another rule")
-    raise ValueError(f"the checkpoint is of {theirs}, but this optimizer is {rule_type.__name__}")
+    needed -= {"lr", *_HINTS, *TEXTBOOK_FLAGS, "matrices"}
+    writers = [
+        name
+        for name, signature in _signatures().items()
+        if needed & keys <= signature
+        and (needed - keys or signature - _HINTS - own.keys())
+        and _could_have_written(name, keys, entry)
+    ]
+    if writers:
+        theirs = max(writers, key=lambda name: len(_signatures()[name] - _HINTS))
+        raise ValueError(
+            f"the checkpoint is of {theirs}, but this optimizer is {rule_type.__name__}"
+        )
+    for key in _BIAS_CORRECTION:
+        if not saved.get(key, True):
+            raise ValueError(f"the checkpoint has {key}=False, which {rule_type.__name__} lacks")
+    if entry and (needed - keys or (own.keys() & _HINTS and not keys & _HINTS)):
+        _check_foreign_state(rule_type, entry)

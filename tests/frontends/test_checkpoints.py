@@ -237,3 +237,50 @@ def test_state_dict_hooks_run():
     optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
     optimizer.load_state_dict(state_dict=optimizer.state_dict())
     assert calls == ["saving", "loaded"]
+
+
+FOREIGN_GROUPS = {
+    "DeepSpeed": {"bias_correction": True},
+    "DeepSpeed on the CPU": {"bias_correction": True, "amsgrad": False},
+    "transformers": {"correct_bias": True},
+    "apex": {"bias_correction": True, "step": 2},
+    "timm": {"caution": False, "foreach": None, "maximize": False},
+}
+
+
+def foreign_checkpoint(source, extra, keys=("exp_avg", "exp_avg_sq")):
+    saved = source.state_dict()
+    group = {
+        k: saved["param_groups"][0][k] for k in ("params", "lr", "betas", "eps", "weight_decay")
+    }
+    count = {} if "step" in extra else {"step": 2}
+    state = {
+        index: count | dict(zip(keys, (entry["exp_avg"], entry["exp_avg_sq"]), strict=True))
+        for index, entry in saved["state"].items()
+    }
+    return {"state": state, "param_groups": [group | extra]}
+
+
+@pytest.mark.parametrize("library", FOREIGN_GROUPS)
+def test_another_librarys_adamw_resumes(library):
+    source = run(torch.optim.AdamW(model(CPU), lr=0.1, betas=(0.7, 0.8), weight_decay=0.2), 2)
+    ours = CPU.optimizer("AdamW", clones(CPU, source))
+    ours.load_state_dict(foreign_checkpoint(source, FOREIGN_GROUPS[library]))
+    assert_params_close(run(ours, 2, first=2), run(source, 2, first=2))
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "keys", "cause"),
+    [
+        ("AdamW", {}, ("state1", "state2"), "has no 'exp_avg'.*'state1'"),
+        ("AdamW", {"step": 2}, ("state1", "state2"), "has no 'exp_avg'.*'state1'"),
+        ("AdamW", {"correct_bias": False}, ("exp_avg", "exp_avg_sq"), "correct_bias=False"),
+        ("AdamW", {}, ("exp_avg", "exp_inf"), "not of AdamW: its state has 'exp_inf'"),
+        ("Lion", {}, ("exp_avg", "exp_avg_sq"), "not of Lion: its state has 'exp_avg_sq'"),
+        ("SGD", {}, ("exp_avg", "exp_avg_sq"), "not of SGD: its state has 'exp_avg'"),
+    ],
+)
+def test_another_librarys_checkpoint_is_refused_for_the_true_reason(name, extra, keys, cause):
+    saved = foreign_checkpoint(run(torch.optim.AdamW(model(CPU)), 2), extra, keys)
+    with pytest.raises(ValueError, match=cause):
+        CPU.optimizer(name, model(CPU)).load_state_dict(saved)
