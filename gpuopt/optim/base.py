@@ -15,6 +15,7 @@ from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.request import MatrixWork, Request
 from gpuopt.optim import checkpoints, graphs, groups, inheritance, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
+from gpuopt.optim.partial_steps import WholeStepCheck
 from gpuopt.optim.scaling import Handover
 from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec.rule import Rule
@@ -58,6 +59,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._inheritance = inheritance.Inheritance(self.rule_type)
         self._shared_norms = SharedNormCache()
         self._handover = Handover()
+        self._whole_step = WholeStepCheck()
         self._sparse_dims: dict[torch.Tensor, int] = {}
         self._state_is_new = True
 
@@ -76,7 +78,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:  # As from torch's own loader.
             self._inheritance.unseen = list(self.param_groups)
         self._state_is_new = True
-        self._reconciled_groups()
+        self._whole_step.note(self._reconciled_groups())
 
     def _reconciled_groups(self) -> list[dict[str, Any]]:
         self._keeper.reconcile(self.param_groups, self.defaults)
@@ -99,7 +101,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             groups.check_new_group(self.rule_type, self.defaults | param_group)
         super().add_param_group(param_group)
         self._inheritance.unseen.append(param_group)
-        self._reconciled_groups()
+        self._whole_step.note(self._reconciled_groups())
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -164,6 +166,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         )
         request.grad_scale, request.found_inf = self._handover.scale_and_overflow(self)
         if self.options.max_grad_norm:
+            self._whole_step.check(self.param_groups)
             request.shared_norm = self._shared_norms.get(params, self.options.clip_group)
         self._dispatcher.step(request, self.options)
         if self._state_is_new:

@@ -14,6 +14,7 @@ from tests.support.runs import (
     snapshot,
     yardstick,
 )
+from tests.support.targets import CPU
 
 
 def test_a_late_parameter_has_its_own_count(target):
@@ -126,3 +127,39 @@ def test_zero_gradients_at_rate_zero_change_no_weight(target, dtype, options, na
     assert not any(
         v.any() for key, v in optimizer.export_state_dict()["state"][0].items() if key != "step"
     )
+
+
+def two_groups_with_gradients():
+    params = [CPU.param([0.0]) for _ in range(2)]
+    for p in params:
+        p.grad = torch.full_like(p, 10)
+    return CPU.optimizer("SGD", [{"params": p} for p in params], lr=1.0, max_grad_norm=1.0), params
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_step_on_one_group_at_a_time_is_refused(stage, has_stepped):
+    """As under DeepSpeed's ZeRO, where each group would be clipped by its own norm."""
+    optimizer, params = two_groups_with_gradients()
+    if has_stepped:
+        optimizer.step()
+    before = [p.item() for p in params]
+    if stage == 2:
+        optimizer.param_groups = optimizer.param_groups[:1]
+    else:
+        optimizer.param_groups[1]["params"] = []
+    with pytest.raises(RuntimeError, match="max_grad_norm needs all groups in one step"):
+        optimizer.step()
+    assert [p.item() for p in params] == before
+    optimizer.max_grad_norm = None
+    optimizer.step()
+    assert [p.item() for p in params] == pytest.approx([before[0] - 10, before[1]])
+
+
+def test_a_group_may_be_dropped_for_good():
+    optimizer, params = two_groups_with_gradients()
+    del optimizer.param_groups[1]
+    optimizer.step()
+    optimizer.param_groups = list(optimizer.param_groups)
+    optimizer.step()
+    assert [p.item() for p in params] == pytest.approx([-2, 0])
