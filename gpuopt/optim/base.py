@@ -21,6 +21,7 @@ from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
+from gpuopt.state.parameter import Group
 
 
 class FusedOptimizer(torch.optim.Optimizer):
@@ -155,7 +156,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         else:
             grads, entries = extension.native.gather(params, self.state)
         request = Request(
-            self._groups.read(self.param_groups, self.defaults),
+            self._read_groups(),
             self._groups.group_of(self.param_groups),
             params,
             grads,
@@ -171,6 +172,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._dispatcher.step(request, self.options)
         if self._state_is_new:
             self._note_sparse_gradients()
+
+    def _read_groups(self) -> list[Group]:
+        return self._groups.read(self.param_groups, self.defaults)
 
     def _entry_to_fill(self, param: torch.Tensor) -> Entry:
         self._state_is_new = True

@@ -147,3 +147,28 @@ def test_the_other_front_ends_refuse_muon_by_name(tree):
     for front_end in (gpuopt, gpuopt.jax):
         with pytest.raises(TypeError, match="Muon is only available for torch"):
             front_end.step(rule, params, params, front_end.init(gpuopt.rules.SGD(), params))
+
+
+@pytest.mark.parametrize(
+    "scheduler",
+    [
+        lambda optimizer: torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9),
+        lambda optimizer: torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, step_size_up=2),
+    ],
+    ids=["OneCycleLR", "CyclicLR"],
+)
+def test_a_scheduler_cycles_the_first_beta_of_an_adamw_group(scheduler):
+    def bias_after_a_run(make):
+        optimizer = make({"params": [nn.Parameter(torch.ones(5))], "weight_decay": 0.1})
+        schedule = scheduler(optimizer)
+        for step in range(6):
+            run(optimizer, 1, first=step)
+            schedule.step()
+        return optimizer, params_of(optimizer)[0]
+
+    matrix = {"params": [nn.Parameter(torch.ones(4, 4))]}
+    ours, bias = bias_after_a_run(lambda group: Muon([group | {"algorithm": "adamw"}, matrix]))
+    theirs, expected = bias_after_a_run(lambda group: torch.optim.AdamW([group]))
+    torch.testing.assert_close(bias, expected, rtol=0, atol=2e-6)
+    rebuilt = run(Muon(ours.param_groups), 1)
+    assert rebuilt.param_groups[0]["betas"] == theirs.param_groups[0]["betas"]

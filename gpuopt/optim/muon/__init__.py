@@ -14,6 +14,7 @@ from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.muon.grouping import muon_groups
 from gpuopt.optim.muon.stepping import MatrixStepper
 from gpuopt.options import Keywords, Options
+from gpuopt.state.parameter import Group
 
 __all__ = ["Muon", "muon_groups"]
 
@@ -22,6 +23,11 @@ _ADAMW_DEFAULTS = {
     for key in ("betas", "eps", "amsgrad", "maximize", "decoupled_weight_decay")
 }
 _ONLY_MUON = {*groups.field_names(rules.Muon)} - {*groups.field_names(rules.AdamW)}
+
+
+def _is_cycled(group: dict[str, Any]) -> bool:
+    """OneCycleLR and CyclicLR go by `defaults`, and so write `momentum` into AdamW groups too."""
+    return "max_momentum" in group and "momentum" in group
 
 
 class Muon(FusedOptimizer, torch.optim.Muon):
@@ -61,6 +67,12 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         super()._start_afresh(options)
         self._matrices = MatrixStepper()
 
+    def _read_groups(self) -> list[Group]:
+        for group in self.param_groups:
+            if "betas" in group and _is_cycled(group):
+                group["betas"] = group["momentum"], group["betas"][1]
+        return super()._read_groups()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):
             super().add_param_group(param_group)  # torch names the mistake.
@@ -70,12 +82,13 @@ class Muon(FusedOptimizer, torch.optim.Muon):
             self._add_muon_group(param_group)
 
     def _add_adamw_group(self, group: dict[str, Any]) -> None:
-        for key in _ONLY_MUON & group.keys():
+        foreign = _ONLY_MUON - {"momentum"} if _is_cycled(group) else _ONLY_MUON
+        for key in foreign & group.keys():
             if group[key] != self.defaults.get(key):  # ZeRO copies the defaults into each group.
                 raise ValueError(f"a group with algorithm='adamw' has no option {key}")
         group |= _ADAMW_DEFAULTS | group
         super().add_param_group(group)
-        for key in _ONLY_MUON:
+        for key in foreign:
             group.pop(key, None)
 
     def _add_muon_group(self, group: dict[str, Any]) -> None:
