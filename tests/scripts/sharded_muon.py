@@ -130,6 +130,12 @@ def ranks_that_list_other_matrices_are_refused(device, folder):
     for listed in (params, [*zip("ab", params[1:], strict=True)]):
         with pytest.raises(ValueError, match="different orders"):
             Muon(listed[:: -1 if dist.get_rank() else 1]).step()
+    model = nn.ParameterDict(
+        [*zip("ab", map(nn.Parameter, params[1:]), strict=True)][:: -1 if dist.get_rank() else 1]
+    )
+    random_grads(list(model.values()))(0)
+    with pytest.raises(ValueError, match="different orders"):
+        Muon(muon_groups(model, head=())).step()
 
 
 def ddp_and_zero_keep_replicas_identical(device, folder):

@@ -14,6 +14,7 @@ from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
 from gpuopt.optim.muon import iteration, waves
 from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
+from gpuopt.optim.muon.grouping import PATH_OF
 from gpuopt.optim.muon.matrices import Stack, stacks_of
 from gpuopt.spec import table
 
@@ -154,10 +155,13 @@ class MatrixStepper:
         return self._host_workspace
 
     def _check_agreement(self, place: _Place, stacks: list[Stack], request: Request) -> None:
-        names = [request.name_of(stack.position) for stack in stacks]
-        # Only a name that the user gave, in quotes, is sure to be the same on all ranks.
+        # Only a name that the user or the model gave is sure to be the same on all ranks.
+        names = [
+            request.name_of(k).partition("'")[2] or PATH_OF.get(request.params[k])
+            for k in (stack.position for stack in stacks)
+        ]
         matrices = [
-            (name.partition("'")[2], stack.first, stack.length, *stack.recipe[:2])
+            (name, stack.first, stack.length, *stack.recipe[:2])
             for name, stack in zip(names, stacks, strict=True)
         ]
         if self._agreed.get(place) != matrices:
