@@ -67,14 +67,13 @@ def _copied(groups: Groups) -> list[dict[str, Any]]:
     return copies
 
 
-def _muon_groups_by_decay(trainer: Any, model: torch.nn.Module) -> list[dict[str, Any]]:
+def _muon_groups_by_decay(
+    trainer: Any, model: torch.nn.Module, **hints: Any
+) -> list[dict[str, Any]]:
     """As in Trainer's own groups, biases and norms do not decay."""
     names = set(trainer.get_decay_parameter_names(model))
     decaying = {param for name, param in model.named_parameters() if name in names}
-    try:
-        groups = muon_groups(model)
-    except ValueError as error:
-        raise ValueError(f"{error}. Give use_gpuopt groups=lambda m: muon_groups(m, ...)") from None
+    groups = muon_groups(model, **hints)
     halves = [
         group | extra | {"params": [p for p in group["params"] if (p in decaying) == decays]}
         for group in groups
@@ -172,6 +171,9 @@ def _build_from_arguments(
             "set weight_decay in the TrainingArguments, from which Trainer makes its groups"
         )
     class_and_keywords(trainer.args, chosen)  # Refuses before anything has changed.
+    hints = {"head": options.pop("head", None), "matrices": options.get("matrices")}
+    if hints["head"] is not None and (groups is not None or not issubclass(chosen or object, Muon)):
+        raise ValueError("head is for muon_groups: pass it with optimizer=Muon, and without groups")
     if groups is not None and not callable(groups):
         groups = _copied(groups)
 
@@ -182,12 +184,14 @@ def _build_from_arguments(
         if groups is not None:
             keywords["params"] = _copied(groups(model) if callable(groups) else groups)
         elif is_muon:
-            keywords["params"] = _muon_groups_by_decay(trainer, model)
+            keywords["params"] = _muon_groups_by_decay(trainer, model, **hints)
         for group in keywords.get("params", ()):
             group.setdefault("weight_decay", args.weight_decay)
             if is_muon and group.get("algorithm") == "adamw":
                 group.setdefault("betas", (args.adam_beta1, args.adam_beta2))
                 group.setdefault("eps", args.adam_epsilon)
+            elif is_muon and not {"lr", "adjust_lr_fn"} & {*group, *options}:
+                group["adjust_lr_fn"] = "match_rms_adamw"  # Trainer's rate is meant for AdamW.
         return optimizer, keywords | _clip_keywords(trainer) | {"seed": args.seed} | options
 
     trainer.get_optimizer_cls_and_kwargs = get_optimizer_cls_and_kwargs

@@ -172,3 +172,34 @@ def test_a_scheduler_cycles_the_first_beta_of_an_adamw_group(scheduler):
     torch.testing.assert_close(bias, expected, rtol=0, atol=2e-6)
     rebuilt = run(Muon(ours.param_groups), 1)
     assert rebuilt.param_groups[0]["betas"] == theirs.param_groups[0]["betas"]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "factor"),
+    [
+        ({}, 0.2 * 32**0.5),
+        ({"adjust_lr_fn": "original"}, 1),
+        ({"groups": lambda model: [g | {"lr": 0.01} for g in muon_groups(model)]}, 1),
+    ],
+    ids=["default", "chosen", "own rate"],
+)
+def test_trainers_rate_moves_a_matrix_as_far_as_adamw_would(tmp_path, keywords, factor):
+    made = use_gpuopt(trainer(tmp_path, weight_decay=0), Muon, **keywords)
+    made.create_optimizer()
+    AcceleratorState._reset_state(reset_partial_state=True)
+    square = made.model.transformer.h[0].attn.c_proj.weight
+    plain = Muon([reference := square.detach().clone()], lr=0.01 * factor, weight_decay=0)
+    square.grad = reference.grad = torch.eye(32, device=square.device) / 32
+    made.optimizer.step()
+    plain.step()
+    torch.testing.assert_close(square.detach(), reference, rtol=0, atol=2e-4)
+
+
+def test_use_gpuopt_passes_the_head_on(tmp_path):
+    made = use_gpuopt(trainer(tmp_path), Muon, head="transformer.h.0.mlp")
+    made.create_optimizer()
+    in_muon = [p for g in made.optimizer.param_groups if "algorithm" not in g for p in g["params"]]
+    assert [tuple(p.shape) for p in in_muon] == [(32, 96), (32, 32)]
+    with pytest.raises(ValueError, match="head is for muon_groups"):
+        use_gpuopt(trainer(tmp_path), head="lm_head")
+    AcceleratorState._reset_state(reset_partial_state=True)
