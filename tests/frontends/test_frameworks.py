@@ -281,3 +281,30 @@ def test_an_optimizer_swapped_in_after_use_gpuopt_is_refused(tmp_path):
     swapped.optimizer = torch.optim.AdamW(swapped.model.parameters())
     with pytest.raises(RuntimeError, match="nothing clips"):
         swapped.train()
+
+
+class OneMatrix(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("AdamW", torch.optim.AdamW),
+        ("SGD", torch.optim.SGD),
+        ("Muon", torch.optim.Muon),
+        ("gpuopt.optim.AdamW", gpuopt.optim.AdamW),
+        ("Lion", gpuopt.optim.Lion),
+    ],
+)
+def test_lightnings_command_line_finds_the_class_that_is_meant(name, expected, monkeypatch):
+    from lightning.pytorch.cli import LightningCLI
+
+    monkeypatch.setattr("sys.argv", ["train"])
+    arguments = [f"--optimizer={name}", "--optimizer.lr=0.25", "--trainer.logger=false"]
+    cli = LightningCLI(OneMatrix, args=arguments, run=False, seed_everything_default=False)
+    optimizer = cli.model.configure_optimizers()
+    assert (type(optimizer), optimizer.defaults["lr"]) == (expected, 0.25)
+    assert expected.__name__ == name.rpartition(".")[2]
