@@ -10,7 +10,7 @@ from gpuopt.backends import formulas
 from gpuopt.backends.protocol import Engine, Job
 from gpuopt.errors import Naming
 from gpuopt.spec import table
-from gpuopt.spec.rule import Number, Rule, check_number
+from gpuopt.spec.rule import SCHEDULED, Number, Rule, check_number, without_rounding_error
 from gpuopt.spec.table import GroupFlag
 
 _ABSENT = table.SCALAR.pack(0, 0, 0)
@@ -23,8 +23,8 @@ def host_value(name: str, number: Number) -> float:
     value = float(
         number if isinstance(number, Real) else arrays.to_numpy(_local(name, number)).item()
     )
-    if name == "lr" and -1e-12 < value < 0:  # LinearLR can miss zero by a rounding error.
-        return 0.0
+    if name in SCHEDULED:
+        value = without_rounding_error(value)
     if name not in _UNCHECKED:
         check_number(name, value)
     return value

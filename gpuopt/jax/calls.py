@@ -12,7 +12,7 @@ from gpuopt.backends.settings import pack_after_rate
 from gpuopt.jax.packing import Place
 from gpuopt.options import Options
 from gpuopt.spec import table
-from gpuopt.spec.rule import Number, Rule, distinct_rules, is_schedule
+from gpuopt.spec.rule import FLOAT32_SLACK, Number, Rule, distinct_rules, is_schedule
 
 try:
     from gpuopt import _xla
@@ -63,7 +63,7 @@ def _traced(name: str, number: Number, count: jax.Array) -> jax.Array:
     value = jnp.asarray(number(count) if is_schedule(number) else number, float)
     if value.size != 1:
         raise ValueError(f"the schedule for {name} gave shape {value.shape}, not one number")
-    return value.reshape(())
+    return jnp.where((value < 0) & (value > -FLOAT32_SLACK), 0, value).reshape(())
 
 
 class _Group:

@@ -9,6 +9,7 @@ from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 # A float, or a one-element array that is read at each step.
@@ -78,11 +79,19 @@ _LABELS = {
     "betas[0]": "beta parameter at index 0",
     "betas[1]": "beta parameter at index 1",
 }
+SCHEDULED = ("lr", "weight_decay")
+FLOAT32_SLACK = 1e-6  # The rounding error of a schedule that began as high as 10.
 _UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0, "rho": math.nextafter(1.0, 2.0)}
 
 
 def is_schedule(value: Number) -> bool:
     return callable(value) and not hasattr(value, "shape")
+
+
+def without_rounding_error(value: float) -> float:
+    """Zero for what a schedule that ends at zero may give instead, in float64 or in float32."""
+    is_float32 = -FLOAT32_SLACK < value < 0 and float(np.float32(value)) == value
+    return 0.0 if is_float32 or -1e-12 < value < 0 else value
 
 
 def check_number(name: str, value: Number) -> None:
@@ -214,8 +223,10 @@ class Rule:
                 if value not in (None, False, True):  # None is an empty entry of a YAML file.
                     raise TypeError(f"{field.name} must be True or False, not {value!r}")
                 object.__setattr__(self, field.name, bool(value))
+            elif field.name in SCHEDULED and isinstance(value, Real) and value < 0:
+                object.__setattr__(self, field.name, without_rounding_error(float(value)))
         for name, value in self.hyperparameters.items():
-            if not (name in ("lr", "weight_decay") and is_schedule(value)):
+            if not (name in SCHEDULED and is_schedule(value)):
                 check_number(name, value)
 
     def __getstate__(self) -> dict[str, Any]:

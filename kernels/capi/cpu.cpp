@@ -17,12 +17,16 @@ void check_numbers_by_address(Call& call) {
   const double scale = value_of(call.settings().grad_scale);
   check(value_of(call.settings().found_inf) != 0 || (scale > 0 && scale < HUGE_VAL), "grad_scale",
         scale);
-  for (size_t r = 0; r < call.group_count(); ++r) {
-    const double lr = value_of(call.groups()[r].lr);
+  const auto check_scheduled = [&](Scalar& number, const std::string& name) {
     // A schedule can miss zero by a rounding error.
-    check(lr > -1e-12 && lr < HUGE_VAL, "the number at rules[" + std::to_string(r) + "].lr_at", lr);
-    const double decay = value_of(call.groups()[r].weight_decay);
-    check(decay > -1e-12 && decay < HUGE_VAL, "weight_decay", decay);
+    const double value = value_of(number),
+                 slack = Dtype(number.dtype) == Dtype::kFloat32 ? 1e-6 : 1e-12;
+    check(value > -slack && value < HUGE_VAL, name, value);
+    if (value < 0) number = {};
+  };
+  for (size_t r = 0; r < call.group_count(); ++r) {
+    check_scheduled(call.groups()[r].lr, "the number at rules[" + std::to_string(r) + "].lr_at");
+    check_scheduled(call.groups()[r].weight_decay, "weight_decay");
   }
 }
 

@@ -247,3 +247,17 @@ def test_the_state_saves_and_resumes_to_the_bit(tmp_path, through, dtype, option
     assert_trees_equal((params, state), saved)
     resumed = gpuopt.jax.step(rules, params, tree(3, dtype), state)
     assert_trees_equal(resumed, stepped(rules, 3, dtype, max_grad_norm=1.0, **options))
+
+
+@pytest.mark.parametrize("start", [1e-3, 0.3])
+def test_a_schedule_that_ends_a_rounding_below_zero_ends_at_zero(start):
+    def schedule(count):
+        return jnp.where(count < 2, start, -start * 2.0**-24)
+
+    for rule in (SGD(schedule, weight_decay=schedule), SGD(optax.linear_schedule(start, 0, 7))):
+        step = jax.jit(functools.partial(gpuopt.jax.step, rule), donate_argnums=(0, 2))
+        params, state, seen = jnp.ones(3), gpuopt.jax.init(rule, jnp.ones(3)), []
+        for _ in range(10):
+            params, state = step(params, jnp.ones(3), state)
+            seen.append(params.tolist())
+        assert seen[7] == seen[9] != seen[0]

@@ -260,3 +260,20 @@ def test_a_stray_error_is_not_blamed_on_a_parameter(monkeypatch):
     monkeypatch.setattr("gpuopt.spec.formats.holds_blocks", None)
     with pytest.raises(TypeError, match=r"^'NoneType' object is not callable"):
         gpuopt.Optimizer(rules.SGD(), [np.ones(3)])
+
+
+@pytest.mark.parametrize("key", ["lr", "weight_decay"])
+@pytest.mark.parametrize("kind", [float, np.float32, torch.tensor])
+def test_only_a_rounding_error_below_zero_counts_as_zero(target, key, kind):
+    p, rounding = target.param([1.0]), kind(float(np.float32(-1e-3 * 2**-24)))
+    p.grad = torch.ones_like(p)
+    optimizer = target.optimizer("SGD", [p], lr=0.5)
+    optimizer.param_groups[0][key] = rounding
+    optimizer.step()
+    assert p.item() == (1 if key == "lr" else 0.5)
+    on_arrays = gpuopt.Optimizer(rules.SGD(**{"lr": 0.5, key: rounding}), w := np.ones(1))
+    on_arrays.step(np.ones(1))
+    assert w == p.item()
+    optimizer.param_groups[0][key] = -1e-7
+    with pytest.raises(ValueError, match=key):
+        optimizer.step()
