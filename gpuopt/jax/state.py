@@ -131,23 +131,34 @@ def init(rule: Tree, params: Tree, *, packed: bool = False, **options: Unpack[Ke
     state = State(
         structure.unflatten(entries), counts, jnp.zeros((), float), jnp.zeros((), jnp.int32), chosen
     )
-    return pack(params, state) if packed else state
+    return _packed(params, state) if packed else state
 
 
 def pack(params: Tree, state: State) -> State:
     """The same state, with that of small unsharded parameters in a few flat arrays."""
+    return _copied(_packed(params, state))
+
+
+def _packed(params: Tree, state: State) -> State:
     _, leaves, structure = named_leaves(params)
-    entries = structure.flatten_up_to(unpack(state).entries)
+    entries = structure.flatten_up_to(_plain_entries(state))
     chosen = [leaf.size <= packing.LARGEST_PACKED and not is_sharded(leaf) for leaf in leaves]
     return dataclasses.replace(state, entries=packing.pack(structure, entries, chosen))
 
 
 def unpack(state: State) -> State:
     """The same state, with a dict of arrays for each parameter."""
-    if not isinstance(state.entries, Packed):
-        return state
-    entries = packing.unpack(state.entries)
-    return dataclasses.replace(state, entries=entries)
+    return _copied(dataclasses.replace(state, entries=_plain_entries(state)))
+
+
+def _plain_entries(state: State) -> Tree:
+    return packing.unpack(state.entries) if isinstance(state.entries, Packed) else state.entries
+
+
+def _copied(state: State) -> State:
+    """A step that is given the original deletes its arrays."""
+    copy: State = jax.tree.map(jnp.copy, state)
+    return copy
 
 
 def refuse_sharding(name: str) -> NoReturn:
@@ -201,4 +212,4 @@ def master_weights(params: Tree, state: State) -> Tree:
             np.asarray(param), {key: np.asarray(x) for key, x in entry.items() if "master" in key}
         )
 
-    return jax.tree.map(exact, params, unpack(state).entries)
+    return jax.tree.map(exact, params, _plain_entries(state))

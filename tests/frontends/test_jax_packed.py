@@ -167,3 +167,13 @@ def test_sharded_leaves_stay_loose_and_a_packed_one_cannot_be_sharded():
         gpuopt.jax.state_specs(too_early, specs)
     with pytest.raises(ValueError, match=message):
         sharded_step(too_early, P())
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_repacked_state_outlives_the_donation_of_its_original(packed):
+    params = {"large": jnp.ones(LARGEST_PACKED + 1), "small": jnp.ones(16)}
+    state = gpuopt.jax.init(AdamW(), params, packed=packed)
+    copies = gpuopt.jax.unpack(state), gpuopt.jax.pack(params, state)
+    jax.jit(functools.partial(gpuopt.jax.step, AdamW()), donate_argnums=2)(params, params, state)
+    assert state.counts.is_deleted()
+    assert not any(leaf.any() for leaf in jax.tree.leaves(copies))
