@@ -1,6 +1,7 @@
 """Trees of rules, schedules, optax and flax, as a JAX user meets them."""
 
 import functools
+import re
 
 import pytest
 
@@ -18,7 +19,7 @@ from flax.training.train_state import TrainState
 
 import gpuopt.jax
 from gpuopt.rules import SGD, AdamW, Lion, NAdam
-from tests.support.runs import python
+from tests.support.runs import ROOT, python
 
 SHAPES = {"body": {"w": (8, 64), "b": (8,)}, "head": [(4, 32), (4,)]}
 SCHEDULE = optax.warmup_cosine_decay_schedule(0, 0.125, 2, 6)
@@ -261,3 +262,15 @@ def test_a_schedule_that_ends_a_rounding_below_zero_ends_at_zero(start):
             params, state = step(params, jnp.ones(3), state)
             seen.append(params.tolist())
         assert seen[7] == seen[9] != seen[0]
+
+
+@pytest.mark.parametrize("bad", [jnp.nan, jnp.inf])
+def test_the_manuals_accumulation_goes_on_after_a_bad_gradient(bad):
+    (line,) = re.findall(r"^accumulating = (.*)", (ROOT / "docs/jax.md").read_text(), re.MULTILINE)
+    tx = eval(line, {"optax": optax, "tx": gpuopt.jax.as_optax(SGD(1.0), max_grad_norm=10.0)})
+    params = jnp.zeros(2)
+    state = tx.init(params)
+    for step in range(13):
+        updates, state = tx.update(jnp.array([1, bad if step == 5 else 1.0]), state, params)
+        params = optax.apply_updates(params, updates)
+    assert params.tolist() == [-3, -3]
