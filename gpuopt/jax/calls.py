@@ -110,13 +110,13 @@ def _operands(
 def update(
     options: Options,
     norm: jax.Array,
+    steps_taken: jax.Array,
     counts: jax.Array,
     flat: dict[str, jax.Array],
     leaves: Sequence[Leaf],
 ) -> tuple[jax.Array, dict[str, jax.Array], list[list[jax.Array | Place]]]:
     """The new counts, the new flat arrays of packed state, and each leaf's new `written`."""
     rules, group_of = distinct_rules([leaf.rule for leaf in leaves])
-    steps_taken = counts.max(initial=0)
     groups, updated = [_Group(rule, steps_taken) for rule in rules], []
     for part in _calls(list(zip(leaves, group_of, strict=True))):
         used = list(dict.fromkeys(group for _, group in part))

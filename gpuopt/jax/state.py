@@ -17,7 +17,7 @@ from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import Buffer, Format
-from gpuopt.spec.rule import Rule, check_one_pass
+from gpuopt.spec.rule import Rule, check_one_pass, is_schedule
 from gpuopt.trees import Tree
 
 
@@ -34,6 +34,27 @@ class State:
     grad_norm: Any  # The last step's, before clipping. Zero without `max_grad_norm`.
     skipped_steps: Any
     options: Options = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ScheduledState(State):
+    """Also counts the optimizer's steps, which outnumber every leaf's if leaves take turns."""
+
+    steps: Any
+
+
+def steps_taken(state: State) -> jax.Array:
+    steps = state.steps if isinstance(state, ScheduledState) else state.counts.max(initial=0)
+    return jnp.asarray(steps)
+
+
+def counting_steps(state: State) -> ScheduledState:
+    return ScheduledState(**vars(state) | {"steps": steps_taken(state)})
+
+
+def has_schedule(rules: Sequence[Rule]) -> bool:
+    return any(is_schedule(rule.lr) or is_schedule(rule.weight_decay) for rule in rules)
 
 
 def named_leaves(params: Tree) -> tuple[list[str], list[Any], Any]:
@@ -131,6 +152,7 @@ def init(rule: Tree, params: Tree, *, packed: bool = False, **options: Unpack[Ke
     state = State(
         structure.unflatten(entries), counts, jnp.zeros((), float), jnp.zeros((), jnp.int32), chosen
     )
+    state = counting_steps(state) if has_schedule(rules) else state
     return _packed(params, state) if packed else state
 
 
@@ -200,8 +222,9 @@ def _packed_specs(packed: Packed, param_specs: Tree) -> Packed:
 def state_specs(state: State, param_specs: Tree) -> State:
     """The PartitionSpecs of `state` for `jax.shard_map`, given those of the parameters."""
     specs_of = _packed_specs if isinstance(state.entries, Packed) else _entry_specs
-    entries = specs_of(state.entries, param_specs)
-    return State(entries, PartitionSpec(), PartitionSpec(), PartitionSpec(), state.options)
+    replicated = jax.tree.map(lambda _: PartitionSpec(), dataclasses.replace(state, entries=None))
+    specs: State = dataclasses.replace(replicated, entries=specs_of(state.entries, param_specs))
+    return specs
 
 
 def master_weights(params: Tree, state: State) -> Tree:

@@ -1,5 +1,6 @@
 """One step as a pure function."""
 
+import dataclasses
 import math
 from typing import Any, Unpack
 
@@ -12,13 +13,17 @@ from gpuopt.jax.norm import global_norm, varying_axes
 from gpuopt.jax.packing import Packed, Place
 from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.jax.state import (
+    ScheduledState,
     State,
     buffers_of,
     check_options,
+    counting_steps,
     format_of,
+    has_schedule,
     is_sharded,
     named_leaves,
     refuse_sharding,
+    steps_taken,
 )
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
@@ -133,10 +138,23 @@ def step(
     if chosen.max_grad_norm:
         norm = global_norm([leaf.grad for leaf in leaves], norm, chosen.clip_group)
     flat = packed.flat if packed else {}
-    counts, flat, updated = calls.update(chosen, norm, state.counts, flat, leaves)
+    if len(leaves) < len(weights) and has_schedule(rules):
+        state = counting_steps(state)
+    steps = steps_taken(state)
+    counts, flat, updated = calls.update(chosen, norm, steps, state.counts, flat, leaves)
     for leaf, own_keys, (weight, *buffers) in zip(leaves, keys, updated, strict=True):
         weights[leaf.position] = weight
         entries[leaf.position] = dict(zip(own_keys, buffers, strict=True))
-    skipped = state.skipped_steps + ~jnp.isfinite(norm)
-    nested = packed.replaced(structure, entries, flat) if packed else structure.unflatten(entries)
-    return structure.unflatten(weights), State(nested, counts, norm, skipped, state.options)
+    is_taken = jnp.isfinite(norm)
+    state = dataclasses.replace(
+        state,
+        entries=packed.replaced(structure, entries, flat)
+        if packed
+        else structure.unflatten(entries),
+        counts=counts,
+        grad_norm=norm,
+        skipped_steps=state.skipped_steps + ~is_taken,
+    )
+    if isinstance(state, ScheduledState):
+        state = dataclasses.replace(state, steps=steps + is_taken)
+    return structure.unflatten(weights), state

@@ -274,3 +274,16 @@ def test_the_manuals_accumulation_goes_on_after_a_bad_gradient(bad):
         updates, state = tx.update(jnp.array([1, bad if step == 5 else 1.0]), state, params)
         params = optax.apply_updates(params, updates)
     assert params.tolist() == [-3, -3]
+
+
+@pytest.mark.parametrize("made_for", ["a schedule", "a number"])
+def test_a_schedule_counts_steps_in_which_leaves_take_turns(made_for):
+    rule, params = SGD(lambda count: 1.0 + count), [jnp.zeros(()), jnp.zeros(())]
+    first = gpuopt.jax.init(rule if made_for == "a schedule" else SGD(), params, max_grad_norm=9)
+    state, step = first, jax.jit(functools.partial(gpuopt.jax.step, rule))
+    for grads in ([1.0, None], [None, 1.0], [jnp.nan, None], [1.0, None], [None, 1.0]):
+        params, state = step(params, grads, state)
+        state = serialization.from_bytes(state, serialization.to_bytes(state))
+    assert params == [-4, -6] and state.counts.tolist() == [2, 2]
+    if made_for == "a schedule":
+        assert jax.tree.structure(state) == jax.tree.structure(first)

@@ -1,6 +1,7 @@
 """What release 0.2.0 saved opens whole. The files in tests/data must never be regenerated."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -32,7 +33,11 @@ IN_DCP = ["AdamW-bf16-8bit", "AdamW-bf16-master", "Muon-fp32", "Muon-bf16-8bit",
 # Their optimizers no longer take the format that these were saved in. Its values fit in bfloat16.
 MIGRATED = ["Adadelta-bf16-8bit", "AdamW-channels_last"]
 UNCHANGED = [name for name in SAVED if name not in MIGRATED]
-JAX_RULES = {"fp32": rules.NAdam(0.01), "bf16-8bit": rules.AdamW(0.01)}
+JAX_RULES = {
+    "fp32": rules.NAdam(0.01),
+    "bf16-8bit": rules.AdamW(0.01),
+    "scheduled": rules.AdamW(lambda count: 0.01 / (1 + count)),
+}
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -181,3 +186,10 @@ def test_packed_jax_state_opens_from_orbax():
     with ocp.StandardCheckpointer() as checkpointer:
         state = checkpointer.restore(DATA / "orbax-bf16-8bit", jax_template(rule, saved))
     assert_jax_resumes(rule, state, saved)
+
+
+def test_scheduled_jax_state_opens_from_orbax():
+    saved, rule = unpickled("jax-packed.pickle")["scheduled"], JAX_RULES["scheduled"]
+    with ocp.StandardCheckpointer() as checkpointer:
+        restore = functools.partial(checkpointer.restore, DATA / "orbax-scheduled")
+        assert_jax_resumes(rule, migration("with_steps")(jax_template(rule, saved), restore), saved)
