@@ -546,7 +546,7 @@ class Muon(MuonMomentum):
             raise TypeError(f"Muon's eps must be a number, not {self.eps!r}")
         check_number("eps", self.eps)
         _triples(self.ns_coefficients, self.ns_steps)
-        if self.adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+        if self.adjust_lr_fn not in (None, "original", "match_rms_adamw", "spectral_unclamped"):
             raise ValueError(f"Adjust learning rate function {self.adjust_lr_fn} is not supported")
         if self.matrices not in (None, "flattened", "stacked"):
             raise ValueError(f"matrices must be 'flattened' or 'stacked', not {self.matrices!r}")
@@ -580,6 +580,8 @@ class Muon(MuonMomentum):
     def rate_factor(self, rows: int, columns: int) -> float:
         if self.adjust_lr_fn == "match_rms_adamw":
             return 0.2 * math.sqrt(max(rows, columns))
+        if self.adjust_lr_fn == "spectral_unclamped":
+            return math.sqrt(rows / columns)
         return math.sqrt(max(1, rows / columns))
 
     def orthogonalized(self, direction: Values) -> Any:

@@ -164,6 +164,8 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
         lacking.append("amsgrad='inplace'")
     if rule_type is rules.Muon:
         lacking += [f"{key}={saved[key]!r}" for key in ("matrices", "maximize") if saved.get(key)]
+        # An older torch refuses a scaling that it lacks only here, and would ignore it in a load.
+        torch.optim.Muon([torch.empty(1, 1, device="meta")], adjust_lr_fn=saved.get("adjust_lr_fn"))
         if groups.rule_type_of(rule_type, saved) is not rule_type:
             lacking = ["algorithm='adamw'"]
         elif np.ndim(saved["ns_coefficients"]) > 1:

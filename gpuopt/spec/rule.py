@@ -81,7 +81,8 @@ _LABELS = {
 }
 SCHEDULED = ("lr", "weight_decay")
 FLOAT32_SLACK = 1e-6  # The rounding error of a schedule that began as high as 10.
-_UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0, "rho": math.nextafter(1.0, 2.0)}
+_SHARES = ("rho", "alpha", "dampening")  # From 0 to 1, both included.
+_UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0} | dict.fromkeys(_SHARES, math.nextafter(1, 2))
 
 
 def is_schedule(value: Number) -> bool:
@@ -98,7 +99,7 @@ def check_number(name: str, value: Number) -> None:
     """Raises torch's error for a hyperparameter out of range. Arrays are only checked for size."""
     if type(value) is float or isinstance(value, Real):
         if not 0 <= float(value) < _UPPER_BOUNDS.get(name, math.inf):
-            span = "[0, 1]" if name == "rho" else f"[0, {_UPPER_BOUNDS.get(name, math.inf):g})"
+            span = "[0, 1]" if name in _SHARES else f"[0, {_UPPER_BOUNDS.get(name, math.inf):g})"
             label = _LABELS.get(name, f"{name} value")
             raise ValueError(f"Invalid {label}: {value} ({name} must be in {span})")
     elif is_schedule(value):

@@ -67,6 +67,18 @@ def test_it_follows_torch(target, arguments):
     assert ours.backend == target.backend
 
 
+@pytest.mark.parametrize(("shape", "factor"), [((8, 32), 0.5), ((32, 8), 1)])
+def test_the_unclamped_scaling_shrinks_only_a_wide_matrixs_step(target, shape, factor):
+    ours, clamped = (
+        run(target.optimizer("Muon", [target.param(torch.zeros(shape))], adjust_lr_fn=name), 1)
+        for name in ("spectral_unclamped", "original")
+    )
+    assert_close(params_of(ours)[0], factor * params_of(clamped)[0])
+    if torch.__version__ <= "2.13.99":
+        with pytest.raises(ValueError, match="spectral_unclamped"):
+            ours.export_state_dict()
+
+
 @pytest.mark.usefixtures("exact", "small_waves")
 @each_format("fp64", "fp32", "bf16-master", "fp16-master")
 def test_waves_follow_the_reference(kernel_target, dtype, options):

@@ -38,6 +38,8 @@ def test_bad_hyperparameters_are_named(name, key, bad):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
+        ("RMSprop", {"alpha": 1.5}, "Invalid alpha value"),
+        ("SGD", {"dampening": 1.5}, "Invalid dampening value"),
         ("Adam", {"backend": "metal"}, "unknown backend 'metal'"),
         ("Adam", {"differentiable": True}, "differentiable"),
         ("Adam", {"max_grad_norm": 0}, "max_grad_norm"),
