@@ -51,7 +51,7 @@ template <class Formula, class T>
 GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode) {
   g = g * c.grad_factor;
   // A branch, since zero times an infinite weight (a mask, say) would be NaN.
-  if (mode.l2) g = lanes::fma(c.l2, w, g);
+  if (!Formula::kOverwrites && mode.l2) g = lanes::fma(c.l2, w, g);
   const T direction = Formula::update(g, state, c.own, mode);
   if constexpr (Formula::kOverwrites) return direction;
   return lanes::fma(-c.rate, direction, w * c.shrink);

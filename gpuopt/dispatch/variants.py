@@ -1,5 +1,6 @@
 """Lists the variants that kernels are compiled for, with a rule that exercises each."""
 
+import copy
 import itertools
 from collections.abc import Iterator
 
@@ -17,6 +18,25 @@ def example_rule(formula: Formula, sparse: bool = False) -> Rule:
         for rule in examples
         if rule.formula is formula and (not sparse or (rule.accepts_sparse and not rule.decays))
     )
+
+
+def _with(rule: Rule, **changes: object) -> Rule:
+    """Past the rule's own checks: a kernel has code for options that its rule never sets."""
+    changed = copy.copy(rule)
+    vars(changed).update(changes)
+    return changed
+
+
+def rules_for_every_loop(variant: Variant) -> tuple[Rule, Rule]:
+    """One with the usual options, for which some kernels have a loop, and one with the others."""
+    rule = example_rule(variant.formula, variant.sparse)
+    flags = [name for name in ("nesterov", "eps_inside_sqrt") if name in vars(rule)]
+    usual = _with(rule, decoupled_weight_decay=True, **dict.fromkeys(flags, False))
+    if variant.sparse:  # One loop serves both, and no decay is allowed.
+        return usual, rule
+    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": variant.formula.overwrites}
+    in_place = {"amsgrad": "inplace"} if getattr(rule, "amsgrad", None) is False else {}
+    return usual, _with(rule, **penalty, **in_place, **dict.fromkeys(flags, True))
 
 
 def all_variants() -> Iterator[Variant]:

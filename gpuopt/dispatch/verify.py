@@ -9,7 +9,7 @@ from gpuopt import arrays
 from gpuopt.arrays import CPU, Array, Device, Library
 from gpuopt.dispatch.request import Request
 from gpuopt.dispatch.runner import Runner, Unverified, global_norm
-from gpuopt.dispatch.variants import example_rule
+from gpuopt.dispatch.variants import rules_for_every_loop
 from gpuopt.options import Options
 from gpuopt.spec import formats
 from gpuopt.spec.table import Variant
@@ -18,8 +18,22 @@ from gpuopt.state.entry import Entry, fit_entry
 from gpuopt.state.parameter import Group, Parameter
 from gpuopt.state.reading import slot_values
 
-# Shape, then the offsets of weight and gradient in their buffers: each takes another path.
-_TENSORS = (((33, 128), 0, 0), ((9, 128), 0, 1), ((3, 160), 3, 0))
+
+class _Scratch(NamedTuple):
+    shape: tuple[int, int]
+    group: int  # 0 has the usual options, and 1 the others.
+    count: int  # Early and later ones, since a rule may change with them.
+    weight_offset: int = 0
+    grad_offset: int = 0
+
+
+# Together they reach every loop of the update and of the norm, in both kernel languages.
+_TENSORS = (
+    _Scratch((33, 128), 0, 11),  # The usual options' loop, a second chunk and a tail.
+    _Scratch((20, 128), 1, 3),  # The general loop, and its tail.
+    _Scratch((49, 128), 1, 7, grad_offset=1),
+    _Scratch((3, 160), 0, 7, weight_offset=3),
+)
 _SPARSE_ENTRIES = 7
 _IDLE_COLUMN = 5  # No gradient, and squares that have decayed to denormals.
 FORMAT_CLASSES = ("float64", "float32", "16-bit", "8-bit")
@@ -67,14 +81,17 @@ def _one_step(
 ) -> dict[str, NDArray[Any]]:
     """Every value after one step from random state, flat and by name."""
     rng = np.random.default_rng(0)
-    rule = example_rule(variant.formula, variant.sparse)
+    rules = rules_for_every_loop(variant)
+    rule = rules[0]
     state_dtype = None if variant.state == "float64" else formats.state_dtype_name(variant.state)
-    group = Group(rule, rule.lr, state_dtype, variant.master)
+    groups = [Group(own, own.lr, state_dtype, variant.master) for own in rules]
     params, grads = [], []
     entries: list[Entry] = []
-    for shape, weight_offset, grad_offset in _TENSORS:
+    for shape, group, count, weight_offset, grad_offset in _TENSORS:
         weights = rng.standard_normal(shape).astype(formats.numpy_dtype(variant.weight))
-        params.append(Parameter("scratch", _placed(weights, weight_offset, library, device), group))
+        params.append(
+            Parameter("scratch", _placed(weights, weight_offset, library, device), groups[group])
+        )
         grads.append(_scratch_grad(variant, rng, shape, grad_offset, library, device))
         ranges = {slot.key: (-0.7, 0.7) if slot.signed else (1.0, 2.0) for slot in rule.slots}
         saved = {key: rng.uniform(*span, shape).astype(np.float32) for key, span in ranges.items()}
@@ -82,8 +99,7 @@ def _one_step(
             saved[slot.key][:, _IDLE_COLUMN] = 0 if slot.signed else 1e-40
         if key := rule.formula.product:
             saved[key] = np.array(0.5)
-        # Early and later counts, since a rule may change with them.
-        entries.append(fit_entry(params[-1], {"step": 3 + 4 * len(entries), **saved}))
+        entries.append(fit_entry(params[-1], {"step": count, **saved}))
         if variant.master:
             master.write_masters(
                 params[-1:], entries[-1:], [rng.standard_normal(shape)], lambda _: entries[-1]
@@ -91,8 +107,8 @@ def _one_step(
 
     runner = Runner()
     request = Request(
-        [group],
-        [0] * len(params),
+        groups,
+        [tensor.group for tensor in _TENSORS],
         [p.array for p in params],
         grads,
         entries,

@@ -1,6 +1,5 @@
 """What a rule is made of. gpuopt/rules.py has the rules themselves."""
 
-import copy
 import enum
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -207,7 +206,8 @@ class Rule:
         """A copy at the rate `lr`, in which `read(name, number)` has replaced each number."""
         values = {name: read(name, x) for name, x in (self.hyperparameters | {"lr": lr}).items()}
         # Not `replace`, which would refuse Nesterov while a momentum array happens to hold zero.
-        rule = copy.copy(self)
+        rule = object.__new__(type(self))
+        vars(rule).update(vars(self))
         vars(rule).update({name: x for name, x in values.items() if name in vars(rule)})
         if "betas" in vars(rule):
             vars(rule)["betas"] = values["betas[0]"], values["betas[1]"]
