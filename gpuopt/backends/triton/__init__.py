@@ -22,11 +22,17 @@ class TritonBackend(GpuBackend):
             return extension.missing if device == CPU else "TRITON_INTERPRET=1 needs host memory"
         if device == CPU or library.name != "torch":
             return "it needs torch tensors on a GPU"
-        try:
-            triton.runtime.driver.active.get_current_target()
-        except Exception as error:  # It builds a driver stub with the system's C compiler.
-            return f"Triton could not start ({error}); it needs a GPU driver and a C compiler"
-        return extension.missing
+        if extension.missing:
+            return extension.missing
+        from gpuopt.backends.triton import launch
+
+        with library.on(device):
+            try:
+                target = triton.runtime.driver.active.get_current_target()
+            except Exception as error:  # It builds a driver stub with the system's C compiler.
+                return f"Triton could not start ({error}); it needs a GPU driver and a C compiler"
+            problem = launch.compile_error(target)
+        return problem and f"Triton cannot compile for this GPU ({target.arch}): {problem}"
 
     def build(self, kernel: Kernel, device: Device) -> Launcher:
         from gpuopt.backends.triton import launch

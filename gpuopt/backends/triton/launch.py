@@ -14,7 +14,15 @@ import triton.language as tl
 
 from gpuopt import extension
 from gpuopt.backends import formulas
-from gpuopt.backends.gpu import Arguments, Kernel, Launcher, PartialNorms, Prepare, Tuning
+from gpuopt.backends.gpu import (
+    Arguments,
+    Kernel,
+    Launcher,
+    PartialNorms,
+    Prepare,
+    TotalNorm,
+    Tuning,
+)
 from gpuopt.backends.triton import norm, prepare, rules, update
 from gpuopt.spec import table
 from gpuopt.spec.rule import Coding
@@ -160,20 +168,28 @@ def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[
     return norm.total_norm, Constants(*shared)
 
 
+def _options(kernel: Kernel, constants: Constants, target: Any) -> dict[str, int]:
+    options = {
+        "num_warps": max(1, constants.threads // (target.warp_size if target else 32)),
+        "num_stages": 1,
+        "enable_fp_fusion": False,
+        "sanitize_overflow": False,  # The noise wraps around on purpose, under TRITON_DEBUG too.
+    }
+    ptx = target is not None and target.backend == "cuda"
+    if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
+        spare = 8 if target.arch >= 100 else 0  # There Triton 3.6 would spill.
+        options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT + spare
+    elif ptx and isinstance(kernel, Prepare):
+        options["maxnreg"] = 128  # With many formulas, ptxas would rather spill than pass 80.
+    return options
+
+
 def build(kernel: Kernel, tuning: Tuning) -> Launcher:
     interpreted = triton.knobs.runtime.interpret
     target = None if interpreted else triton.runtime.driver.active.get_current_target()
     ptx = target is not None and target.backend == "cuda"
     function, constants = _function_and_constants(kernel, tuning, ptx)
-    warps = max(1, constants.threads // (target.warp_size if target else 32))
-
-    options = {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False}
-    if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
-        spare = 8 if target and target.arch >= 100 else 0  # There Triton 3.6 would spill.
-        options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT + spare
-    elif ptx and isinstance(kernel, Prepare):
-        options["maxnreg"] = 128  # With many formulas, ptxas would rather spill than pass 80.
-
+    options = _options(kernel, constants, target)
     compiled = None
 
     def launch(blocks: int, arguments: Arguments, stream: int) -> None:
@@ -184,3 +200,16 @@ def build(kernel: Kernel, tuning: Tuning) -> Launcher:
             compiled[blocks, 1, 1](*arguments, constants, stream=stream)
 
     return launch
+
+
+@functools.cache
+def compile_error(target: object) -> str | None:
+    """Why Triton cannot compile even the smallest kernel for the current GPU, which is `target`."""
+    function, constants = _function_and_constants(TotalNorm(), Tuning(), ptx=False)
+    try:
+        function.warmup(
+            0, 0, 0, 0, 0, constants, grid=(1,), **_options(TotalNorm(), constants, target)
+        )
+    except Exception as error:  # Its ptxas may be older than the GPU, or its LLVM.
+        return str(error).strip()
+    return None

@@ -7,9 +7,12 @@
 static cudaDeviceProp properties(int which) {
   check_device(which);
   cudaDeviceProp p{};
-  strcpy(p.name, "cudamock (sm_90)");
+  strcpy(p.name, "cudamock");
   p.uuid.bytes[0] = 1 + which, p.pciBusID = which;
-  p.major = 9, p.warpSize = 32, p.multiProcessorCount = 4, p.unifiedAddressing = 1;
+  const char* named = getenv("CUDAMOCK_CAPABILITY");
+  const int capability = named ? atoi(named) : 90;
+  p.major = capability / 10, p.minor = capability % 10, p.warpSize = 32, p.multiProcessorCount = 4,
+  p.unifiedAddressing = 1;
   p.totalGlobalMem = size_t(4) << 30, p.l2CacheSize = 1 << 20, p.memoryBusWidth = 5120;
   p.maxThreadsPerBlock = p.maxThreadsDim[0] = p.maxThreadsDim[1] = 1024, p.maxThreadsDim[2] = 64;
   p.maxGridSize[0] = 0x7FFFFFFF, p.maxGridSize[1] = p.maxGridSize[2] = 65535;
@@ -23,6 +26,7 @@ static int attribute(int name, int which) {
   const cudaDeviceProp p = properties(which);
   switch (name) {
     case cudaDevAttrComputeCapabilityMajor: return p.major;
+    case cudaDevAttrComputeCapabilityMinor: return p.minor;
     case cudaDevAttrWarpSize: return p.warpSize;
     case cudaDevAttrMultiProcessorCount: return p.multiProcessorCount;
     case cudaDevAttrMaxThreadsPerBlock: return p.maxThreadsPerBlock;
