@@ -49,6 +49,9 @@ def test_the_transformers_extra_has_the_methods_that_use_gpuopt_overrides():
     [
         ("cupy", "nvidia-cuda-nvrtc", "13.0.88"),
         ("cupy", "nvidia-cuda-nvrtc", "13.2.51"),
+        ("cupy", "nvidia-cuda-runtime", "13.0.96"),
+        ("cupy", "nvidia-cuda-runtime", "13.2.86"),
+        ("cupy-cuda12", "nvidia-cuda-runtime-cu12", "12.6.77"),
         ("cupy-cuda12", "nvidia-cuda-nvrtc-cu12", "12.6.77"),
         ("cupy-cuda12", "nvidia-cuda-nvrtc-cu12", "12.8.93"),
     ],

@@ -9,10 +9,10 @@ from gpuopt.arrays.base import CUDA
 from gpuopt.backends.cupy.compiler import compile_kernel, kernel_name
 from gpuopt.backends.gpu import Arguments, GpuBackend, Kernel, Launcher
 
-# By CUDA's major version: the packages of CuPy and of NVRTC.
+# By CUDA's major version: the packages of CuPy, of NVRTC and of the runtime's headers.
 _PACKAGES = {
-    13: ("cupy-cuda13x", "nvidia-cuda-nvrtc"),
-    12: ("cupy-cuda12x", "nvidia-cuda-nvrtc-cu12"),
+    13: ("cupy-cuda13x", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime"),
+    12: ("cupy-cuda12x", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-runtime-cu12"),
 }
 
 
