@@ -55,7 +55,7 @@ target_link_libraries(gpuopt_cpu_api PUBLIC gpuopt_core)
 if(GPUOPT_CUDA)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     # The last one also carries PTX, which later GPUs compile when they load it.
-    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
   endif()
   enable_language(CUDA)
   find_package(CUDAToolkit 12.1 REQUIRED)
