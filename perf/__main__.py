@@ -59,6 +59,8 @@ def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
         gc.collect()
     if run:
         report.chart(chosen, arguments.out)
+    if not all(result.profiled for _, results in run for result in results):
+        print("\nLaunches were not counted: torch's profiler saw no kernel, as when CUPTI is off.")
     print("\nTargets missed:", *report.misses(run) or ["none"], sep="\n  ")
     if failed:
         raise SystemExit(f"These cases raised: {'; '.join(failed)}")

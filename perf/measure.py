@@ -32,6 +32,7 @@ class Result:
     device_ms: float | None = None
     gb_per_s: float | None = None
     launches: int | None = None
+    profiled: bool = True
     peak_mb: float | None = None  # Allocated during a steady step, above what was held before it.
     first_step_ms: float | None = None
     ratio: float | None = None
@@ -106,8 +107,11 @@ def _profile(timed: Timed, device: str, result: Result) -> None:
     events = profile.events() or []
     if device == "cuda":
         on_gpu = [e for e in events if e.device_type.name == "CUDA" and not e.is_user_annotation]
-        result.launches = sum("Memcpy HtoD" not in e.name for e in on_gpu)
-        result.device_ms = sum(e.device_time for e in on_gpu) / 1e3
+        if on_gpu:  # Every step launches, so none means that CUPTI did not start.
+            result.launches = sum("Memcpy HtoD" not in e.name for e in on_gpu)
+            result.device_ms = sum(e.device_time for e in on_gpu) / 1e3
+        else:
+            result.profiled, result.device_ms = False, None
     else:
         operations = [e for e in events if e.name.startswith("aten::")]
         result.launches = (

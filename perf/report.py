@@ -61,9 +61,11 @@ def rows(case: Case, results: list[Result]) -> str:
     for k, r in enumerate(results):
         missed = r.target and r.ratio and r.ratio < r.target
         target = f"{r.target:.3g}{' **missed**' if missed else ''}" if r.target else ""
-        figures = map(
-            _cell, (r.host_ms, r.device_ms, r.gb_per_s, r.launches, r.peak_mb, r.first_step_ms)
-        )
+        figures = [
+            *map(_cell, (r.host_ms, r.device_ms, r.gb_per_s)),
+            _cell(r.launches) if r.profiled else "not counted",
+            *map(_cell, (r.peak_mb, r.first_step_ms)),
+        ]
         step = f"did not run: {r.failure}" if r.failure else _cell(r.step_ms)
         cells = [
             "" if k else case.name,

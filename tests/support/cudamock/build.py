@@ -12,7 +12,8 @@ from pathlib import Path
 from tests.support.cudamock import CACHE, RUNTIME
 
 _SOURCES = Path(__file__).with_name("native")
-_DRIVER = "libcuda.so.1"
+_DRIVER, _CUPTI = "libcuda.so.1", "libcupti.so.13"
+_CUPTI_NOT_INITIALIZED = 15
 
 
 def _package_path(package: str, path: str) -> Path:
@@ -44,8 +45,13 @@ def _build(folder: Path, cuda: Path) -> None:
         f'int {name}() {{ return cudamock_refuse("{name}"); }}'
         for name in sorted(others - _functions_in(folder / "api.o"))
     ]
+    # CUPTI 13.2 overflows the stack when it cannot start, so it is never asked to.
+    profiling = _functions_in(cuda / "lib" / _CUPTI, "-D") - _functions_in(folder / "api.o")
+    stubs += [f"int {name}() {{ return {_CUPTI_NOT_INITIALIZED}; }}" for name in sorted(profiling)]
     (folder / "stubs.c").write_text("\n".join(["int cudamock_refuse(const char*);", *stubs]))
-    (folder / "exports").write_text(f"{RUNTIME} {{ global: cu*; __cu*; local: *; }};")
+    (folder / "exports").write_text(
+        f"{RUNTIME} {{ global: cu[A-Zd]*; __cu*; local: *; }}; {_CUPTI} {{ global: cupti*; }};"
+    )
     # Lazy binding, since programs other than Python inherit this library too.
     flags = f"-Wl,-soname,{RUNTIME},--version-script,exports,-z,lazy"
     compiler("-shared", flags, "api.o", "-x", "c", "stubs.c", "-o", RUNTIME)
