@@ -1,6 +1,7 @@
 """What each rank checks. Every reference is the same optimizer on whole tensors in one process."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -110,10 +111,12 @@ def check_every_format(device, parallelize, seed=None, **extra):
         )
 
 
+@functools.cache  # Where a GPU is present, each new mesh gets process groups of its own.
 def line(device):
     return init_device_mesh(device, (dist.get_world_size(),))
 
 
+@functools.cache
 def grid(device):
     return init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
 

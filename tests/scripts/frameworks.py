@@ -36,6 +36,8 @@ def launched():
     with (
         mock.patch.dict(os.environ, env, ACCELERATE_USE_CPU="true"),
         mock.patch.object(AcceleratorState, "__init__", start_with_fsdp),
+        # FSDP2's default mesh is on a GPU if there is one, whatever Trainer's `use_cpu` says.
+        mock.patch.object(torch._C, "_get_accelerator", lambda: torch.device("cpu")),
     ):
         yield
     AcceleratorState._reset_state(reset_partial_state=True)
