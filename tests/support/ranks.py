@@ -33,7 +33,21 @@ def launch(module, world, folder, device="cpu"):
     }
 
 
+def _give_gloo_one_worker():
+    """With two, a race inside torch's gloo now and then corrupts the heap, even without gpuopt."""
+    start = dist.ProcessGroupGloo.__init__
+
+    def start_with_one(group, store, rank, size, timeout, **rest):
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
+        options._threads, options._timeout = 1, timeout
+        start(group, store, rank, size, options)
+
+    dist.ProcessGroupGloo.__init__ = start_with_one
+
+
 def _run_rank(rank, world, folder, device, checks):
+    _give_gloo_one_worker()
     if device == "cuda":
         torch.cuda.set_device(rank)
     store, backend = (
