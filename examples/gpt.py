@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 CONTEXT = 64
-_WIDTH, _HEADS, _LAYERS, _VOCABULARY = 128, 4, 3, 256
+_HEADS, _VOCABULARY = 4, 256
 
 
 def read_text(path: Path | None = None) -> str:
@@ -40,16 +40,16 @@ def next_token_loss(logits: Tensor, batch: Tensor) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(_WIDTH)
-        self.qkv = nn.Linear(_WIDTH, 3 * _WIDTH, bias=False)
-        self.out = nn.Linear(_WIDTH, _WIDTH)
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
-            nn.LayerNorm(_WIDTH),
-            nn.Linear(_WIDTH, 4 * _WIDTH),
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
             nn.GELU(),
-            nn.Linear(4 * _WIDTH, _WIDTH),
+            nn.Linear(4 * width, width),
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,12 +61,12 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int = 128, layers: int = 3) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(_VOCABULARY, _WIDTH)
-        self.positions = nn.Embedding(CONTEXT, _WIDTH)
-        self.blocks = nn.Sequential(*(Block() for _ in range(_LAYERS)))
-        self.head = nn.Sequential(nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _VOCABULARY))
+        self.tokens = nn.Embedding(_VOCABULARY, width)
+        self.positions = nn.Embedding(CONTEXT, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, _VOCABULARY))
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.1)
 

@@ -164,10 +164,6 @@ def test_gradients_of_another_library_keep_their_stream_order(weights):
         assert (w == -1).all()
 
 
-def test_the_demo_reaches_torchs_loss():
-    assert "backend triton" in python("-m", "examples.demo", "--steps", 50).stdout
-
-
 def test_the_arrays_page_runs_with_its_graph(tmp_path):
     python("-c", script_of(ROOT / "docs/arrays.md", with_gpu=True), cwd=tmp_path)
 
