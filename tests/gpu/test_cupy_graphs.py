@@ -52,7 +52,8 @@ STAGED = {
 }
 
 
-def assert_staged_copies_stay_alive(case):
+@pytest.mark.parametrize("case", STAGED)
+def test_staged_copies_stay_alive(case):
     w, grad = STAGED[case]()
     optimizer = with_momentum(w)
     optimizer.step(grad)
@@ -63,9 +64,17 @@ def assert_staged_copies_stay_alive(case):
     assert (w.get() == -2.5).all()
 
 
-@pytest.mark.parametrize("case", STAGED)
-def test_staged_copies_stay_alive(case):
-    assert_staged_copies_stay_alive(case)
+def test_a_graph_keeps_its_tables_through_later_steps():
+    w, grad = cupy.zeros(100, "f"), cupy.ones(100, "f")
+    optimizer = gpuopt.Optimizer(rules.SGD(cupy.array(1.0)), w)
+    optimizer.step(grad)
+    replay = captured_by_cupy(lambda: optimizer.step(grad))
+    for size in (2, 4):  # Each uploads another table.
+        optimizer.step(cupy.full(100, size, "f"))
+    for _ in range(20):
+        np.frombuffer(cupy.cuda.alloc_pinned_memory(200), np.uint8)[:] = 0
+    replay_among_bystanders(replay)
+    assert (w.get() == -8).all()
 
 
 def test_a_gradient_that_the_graph_computes_stays_alive():

@@ -257,19 +257,15 @@ def change_the_format(optimizer):
     optimizer.step()
 
 
-def assert_a_stale_replay_writes_nothing_else(target, change):
-    p = target.param(randn(100))
-    optimizer = run(target.optimizer("Adam", [p], lr=target.tensor(0.1), max_grad_norm=1.0), 1)
-    replay = captured(optimizer.step)
-    change(optimizer)
-    bystanders = [torch.full((100,), 7.0, device=target.device) for _ in range(50)]
-    replay()
-    assert (torch.stack(bystanders) == 7).all()
-
-
 @pytest.mark.parametrize("change", [drop_the_state, move_the_weights, change_the_format])
 def test_a_stale_replay_writes_nothing_else(gpu_target, change):
-    assert_a_stale_replay_writes_nothing_else(gpu_target, change)
+    p, rate = gpu_target.param(randn(100)), gpu_target.tensor(0.1)
+    optimizer = run(gpu_target.optimizer("Adam", [p], lr=rate, max_grad_norm=1.0), 1)
+    replay = captured(optimizer.step)
+    change(optimizer)
+    bystanders = [torch.full((100,), 7.0, device=p.device) for _ in range(500)]
+    replay()
+    assert (torch.stack(bystanders) == 7).all()
 
 
 def test_what_a_graph_keeps_goes_with_it_or_with_the_optimizer(gpu_target):

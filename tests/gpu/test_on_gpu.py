@@ -164,6 +164,20 @@ def test_gradients_of_another_library_keep_their_stream_order(weights):
         assert (w == -1).all()
 
 
+def test_cupy_gradients_of_tensors_keep_their_stream_order():
+    w, g = torch.zeros(1000, device="cuda"), cupy.zeros(1000, "f")
+    optimizer = gpuopt.Optimizer(rules.SGD(1.0), [w])
+    optimizer.step([g])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()), cupy.cuda.Stream(non_blocking=True) as theirs:
+        g.fill(1)
+        torch.cuda._sleep(BUSY_CYCLES)
+        optimizer.step([g])
+        g.fill(5)
+        theirs.synchronize()
+        assert (w == -1).all()
+
+
 def test_the_arrays_page_runs_with_its_graph(tmp_path):
     python("-c", script_of(ROOT / "docs/arrays.md", with_gpu=True), cwd=tmp_path)
 

@@ -1,5 +1,7 @@
 """Steps across two GPUs."""
 
+import contextlib
+
 import cupy
 import pytest
 import torch
@@ -26,12 +28,32 @@ def on_each_gpu(make):
     return made
 
 
-@pytest.fixture
-def side_streams():
+@contextlib.contextmanager
+def on_side_streams():
     """Streams that nothing orders implicitly, current on both GPUs."""
     on_each_gpu(lambda _: cupy.cuda.Stream(non_blocking=True).use())
-    yield
-    on_each_gpu(lambda _: cupy.cuda.Stream.null.use())
+    try:
+        yield
+    finally:
+        on_each_gpu(lambda _: cupy.cuda.Stream.null.use())
+
+
+@pytest.fixture
+def side_streams():
+    with on_side_streams():
+        yield
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_copy_between_gpus_keeps_the_order_of_both_streams(side_streams, stride):
+    library = arrays.named("cupy")
+    for first_read, value in ((0, 1), (1, 2)):  # Whichever stream is waited for runs first.
+        pair = destination, source = on_each_gpu(lambda _: cupy.zeros(8)[::stride])
+        library.fill(source, value)
+        library.copy(destination, source)
+        library.fill(source, 9)
+        library.to_numpy(pair[first_read])
+        assert (library.to_numpy(destination) == value).all()
 
 
 def test_cupy_arrays_share_a_norm_without_a_wait(side_streams):
