@@ -124,7 +124,7 @@ constexpr bool kHasMoments =
 // A mean whose square is infinite moves nothing, but would coarsen the codes of its whole block.
 template <class F>
 GPUOPT_INLINE F mean_to_encode(F mean, F square) {
-  return (lanes::bits(square) & ~kSignBit) <= kLargestIn8Bit ? mean : F{};
+  return (lanes::bits(square) & ~kSignBit) < kInfinityBits ? mean : F{};
 }
 
 // Encodes the caller's part of one block, and returns the scale. `block_max` takes a maximum

@@ -31,11 +31,11 @@ GPUOPT_INLINE U draw(U counter, U gradient_bits) {
 }
 
 // Where the weight rounds, its bits join the counter. Otherwise a draw that repeats, as under
-// restarts with one gradient, would move it by a whole unit again and again. They go to the other
-// half than the gradient's, which near a minimum fall just as the weight's rise.
+// restarts with one gradient, would move it by a whole unit again and again. The factor keeps them
+// from cancelling the gradient's, which near a minimum fall just as the weight's rise.
 template <class F>
 GPUOPT_INLINE auto salt_of(F weight) {
-  return lanes::swap_halves(lanes::bits(weight));
+  return lanes::bits(weight) * 0x85EBCA6Bu;
 }
 
 // One draw serves all of an element's values: each takes the top bits of its own multiple.

@@ -18,7 +18,7 @@ Bytes = NDArray[np.uint8]
 HALFWAY = np.array(1 << 31, np.uint32)
 
 _WORD = 0xFFFFFFFF
-_INDEX_STRIDE = 0x9E3779B1
+_INDEX_STRIDE, _WEIGHT_STRIDE = 0x9E3779B1, 0x85EBCA6B
 _NOISE_MULTIPLIERS = (0xC2B2AE35, 1, 0x846CA68B, 0x27D4EB2F)
 _INFINITE_CODE, _NAN_CODE = 0xF8, 0xFF
 _LARGEST_IN_8BIT = 1.875 * 2.0**126
@@ -39,10 +39,6 @@ def shard_seed(seed: int, shard: int = 0) -> int:
     return _mix(_mix(_mix(seed + _INDEX_STRIDE) + (seed >> 32)) + shard)
 
 
-def _swap_halves(x: Words) -> Words:
-    return x << 16 | x >> 16
-
-
 def draw(
     seed: int,
     step: int,
@@ -54,9 +50,10 @@ def draw(
     counter = indices.astype(np.uint32) * _INDEX_STRIDE + _mix(seed + _mix(step))
     x = counter + gradient.astype(np.float32).view(np.uint32)
     if rounded_weight is not None:
-        x += _swap_halves(rounded_weight.astype(np.float32).view(np.uint32))
+        x += rounded_weight.astype(np.float32).view(np.uint32) * np.uint32(_WEIGHT_STRIDE)
     # Swapping the halves brings the high bits down, so that the product depends on all of them.
-    return x * _swap_halves(x)
+    words: Words = x * (x << 16 | x >> 16)
+    return words
 
 
 def noise(drawn: Words, value: int) -> Words:
@@ -125,7 +122,7 @@ def master_values(weight: NDArray[Any], entry: Mapping[str, NDArray[Any]]) -> ND
 
 def mean_to_encode(mean: Floats, square: Floats) -> Floats:
     """A mean whose square is infinite moves nothing, but would coarsen its whole block's codes."""
-    return np.where(np.abs(square) <= _LARGEST_IN_8BIT, mean, 0)
+    return np.where(np.isfinite(square), mean, 0)
 
 
 def encode_8bit(x: Floats, coding: Coding, random: Words) -> tuple[Bytes, Bytes]:

@@ -30,14 +30,14 @@ def mix(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def swap_halves(x: tl.tensor) -> tl.tensor:
-    return x << 16 | x >> 16
+def salt_of(weight: tl.tensor) -> tl.tensor:
+    return bits(weight) * 0x85EBCA6B
 
 
 @triton.jit
 def draw(counter: tl.tensor, gradient: tl.tensor) -> tl.tensor:
     x = counter + bits(gradient.to(tl.float32))
-    return x * swap_halves(x)
+    return x * (x << 16 | x >> 16)
 
 
 @triton.jit
@@ -137,7 +137,7 @@ def scale_of_peak(peak_bits: tl.tensor, SIGNED: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def mean_to_encode(mean: tl.tensor, square: tl.tensor) -> tl.tensor:
-    return tl.where(tl.abs(square) <= 1.875 * 2.0**126, mean, 0.0)
+    return tl.where(bits(square) & 0x7F800000 != 0x7F800000, mean, 0.0)
 
 
 @triton.jit
@@ -158,5 +158,5 @@ def encode_8bit(
         code |= (bits(x) >> 24) & 0x80
     else:
         code = tl.where(y > 0, tl.maximum(code, 0x401), code)
-        code = tl.where(finite, code, 0xF8)
-    return tl.where(finite if SIGNED else x == x, code, 0xFF), scales
+    past_range = 0xFF if SIGNED else tl.where(x == x, 0xF8, 0xFF).to(tl.uint32)
+    return tl.where(finite, code, past_range), scales

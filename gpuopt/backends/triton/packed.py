@@ -45,19 +45,16 @@ def _codes_as_halves(signed: bool) -> str:
 _RANK_OF_ZERO = tl.constexpr((2**31 - 1 - 2 * 0x7EF00000) % 2**32)
 
 
-def _four_codes(signed: bool) -> str:
+def _four_codes(signed: bool, past_range: int = 0xFF) -> str:
     """From four words, then the ranks of their values, and then those values."""
     lines, zero = ["{ .reg .pred p; .reg .b32 a, b, c, d;"], _RANK_OF_ZERO.value - 2**32
     for k, word in enumerate("abcd"):
         lines.append(f"mov.b32 {word}, ${1 + k};")
         if not signed:  # A positive value keeps code 1.
             lines.append(f"setp.gt.s32 p, ${5 + k}, {zero}; @p max.u32 {word}, {word}, {1 << 20};")
-        # Times four, what is out of range is infinity or NaN, whose own bits hold their codes.
-        past = (
-            f"mov.b32 {word}, {0xFF << 20}"
-            if signed
-            else f"mul.rn.f32 {word}, ${9 + k}, 0f40800000"
-        )
+        past = f"mov.b32 {word}, {past_range << 20}"
+        if not signed:  # Times four it is infinity or NaN, whose own bits hold their codes.
+            past = f"mul.rn.f32 {word}, ${9 + k}, 0f40800000"
         lines.append(f"setp.lt.s32 p, ${5 + k}, {zero}; @p {past};")
     lines.append("""
         prmt.b32 a, a, b, 0x7632; prmt.b32 b, c, d, 0x7632;
@@ -69,6 +66,7 @@ def _four_codes(signed: bool) -> str:
 
 _SIGNED_HALVES, _PLAIN_HALVES = (tl.constexpr(_codes_as_halves(s)) for s in (True, False))
 _SIGNED_CODES, _PLAIN_CODES = (tl.constexpr(_four_codes(s)) for s in (True, False))
+_MEAN_CODES = tl.constexpr(_four_codes(signed=True, past_range=0))
 
 
 @triton.jit
@@ -94,8 +92,11 @@ def decode_8bit(codes: tl.tensor, scales: tl.tensor, SIGNED: tl.constexpr) -> tl
 
 @triton.jit
 def encode_8bit(
-    x: tl.tensor, random: tl.tensor, SIGNED: tl.constexpr
+    x: tl.tensor, random: tl.tensor, SIGNED: tl.constexpr, square: tl.tensor | None = None
 ) -> tuple[tl.tensor, tl.tensor]:
+    """With `square`, it does the work of `mean_to_encode` too, in one instruction."""
+    if square is not None:  # Times -0, only a square that is not finite changes x: to NaN.
+        x = tl.fma(square, from_bits(tl.full((), 1 << 31, tl.uint32)), x)
     # Doubling drops the sign. The sum takes the format's largest value to the largest int32, so
     # that NaN and all else out of range wrap around, to below where zero lands.
     ranks = (bits(x) * 2 + _RANK_OF_ZERO).to(tl.int32, bitcast=True)
@@ -105,7 +106,8 @@ def encode_8bit(
     # In two steps, since a block cannot branch where 2^-scale would be too small for a float.
     scaled = (x if SIGNED else tl.abs(x)) * repeat(from_bits((254 - scales) << 23), 32)
     words = bits(scaled * tl.full((), 2.0**-127, tl.float32)) + (random >> 12)
-    PTX: tl.constexpr = _SIGNED_CODES if SIGNED else _PLAIN_CODES
+    SIGNED_PTX: tl.constexpr = _SIGNED_CODES if square is None else _MEAN_CODES
+    PTX: tl.constexpr = SIGNED_PTX if SIGNED else _PLAIN_CODES
     OPERANDS: tl.constexpr = "=r,r,r,r,r,r,r,r,r,r,r,r,r"
     codes = tl.inline_asm_elementwise(PTX, OPERANDS, [words, ranks, bits(x)], tl.uint8, True, 4)
     return codes, scales

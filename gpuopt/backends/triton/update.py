@@ -142,12 +142,14 @@ def _store_state(
     T: tl.constexpr,
 ) -> None:
     SLOTS: tl.constexpr = V.slots
-    if V.state == tl.uint8 and V.has_moments:
+    if V.state == tl.uint8 and V.has_moments and not V.is_usual:
         state = encodings.mean_to_encode(state[0], state[1]), state[1]
     for k in tl.static_range(SLOTS):
         noise = encodings.noise(drawn, 1 + k)
         if V.state == tl.uint8:
-            if V.is_usual:
+            if V.is_usual and V.has_moments and k == 0:
+                codes, scales = packed.encode_8bit(state[0], noise, True, state[1])
+            elif V.is_usual:
                 codes, scales = packed.encode_8bit(state[k], noise, V.codings >> 2 * k & 3)
             else:
                 codes, scales = encodings.encode_8bit(state[k], noise, V.codings >> 2 * k & 3)
@@ -176,7 +178,7 @@ def _update_tile(
     else:
         w = _decode(weight, V)
         if V.weight.primitive_bitwidth == 16:
-            counters += encodings.swap_halves(encodings.bits(w))
+            counters += encodings.salt_of(w)
     w, state = apply(w, g, _load_state(at, first, count, V, T), c, V)
 
     drawn = encodings.draw(counters, g)
