@@ -22,7 +22,7 @@ from gpuopt.state.reading import slot_values
 class _Scratch(NamedTuple):
     shape: tuple[int, int]
     group: int  # 0 has the usual options, and 1 the others.
-    count: int  # Early and later ones, since a rule may change with them.
+    step: int  # Early and later counts, since a rule may change with them.
     weight_offset: int = 0
     grad_offset: int = 0
 

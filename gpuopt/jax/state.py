@@ -50,7 +50,8 @@ def steps_taken(state: State) -> jax.Array:
 
 
 def counting_steps(state: State) -> ScheduledState:
-    return ScheduledState(**vars(state) | {"steps": steps_taken(state)})
+    fields: dict[str, Any] = {**vars(state), "steps": steps_taken(state)}
+    return ScheduledState(**fields)
 
 
 def has_schedule(rules: Sequence[Rule]) -> bool:

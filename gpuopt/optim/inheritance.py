@@ -44,7 +44,8 @@ class Inheritance:
         self, loaded_groups: Sequence[Mapping[str, Any]], state_dict: Mapping[str, Any]
     ) -> dict[tuple[int, str], Any]:
         """What a load changes. As in torch, a checkpoint of torch's takes our formats."""
-        changes, preserves = {}, _is_asked_to_preserve()
+        changes: dict[tuple[int, str], Any] = {}
+        preserves = _is_asked_to_preserve()
         for index, (group, saved) in enumerate(
             zip(loaded_groups, state_dict["param_groups"], strict=True)
         ):

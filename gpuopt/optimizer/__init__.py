@@ -96,7 +96,7 @@ class State:
         weights, _ = self._leaves(params, "params", writable=True)
         held = [Held(*triple) for triple in zip(each, weights, saved, strict=True)]
         kept = inherited_keywords(held, widen=True, narrow="state_dtype" in state_dict)
-        inherited = {key: kept.get(key) for key in self._unset}
+        inherited: dict[str, Any] = {key: kept.get(key) for key in self._unset}
         options = dataclasses.replace(self.options, seed=seed, **inherited)
         if self._dispatcher.captures:
             check_graph_can_follow(
