@@ -39,7 +39,9 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> None:
         given: Any = params
         carried = {}
-        if isinstance(given, Iterable) and not isinstance(given, torch.Tensor):
+        if isinstance(given, Iterable) and not isinstance(
+            given, torch.Tensor | set
+        ):  # torch objects.
             given = list(given)
             carried = keywords.keywords_in(given)
         chosen = options_from(type(self).__name__, {**carried, **options})
@@ -228,7 +230,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> StateDict:
         self._reconciled_groups()
         # First, so that the user's own hooks see the finished dict.
-        with self.register_state_dict_post_hook(FusedOptimizer._finish_state_dict, prepend=True):  # type: ignore[arg-type]
+        with self.register_state_dict_post_hook(type(self)._finish_state_dict, prepend=True):  # type: ignore[arg-type]
             return super().state_dict()
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:

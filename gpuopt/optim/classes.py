@@ -4,13 +4,15 @@ from typing import ClassVar, Literal, Unpack
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import rules
+from gpuopt.backends.settings import host_value
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.options import Keywords
 from gpuopt.state.entry import fit_entry
+from gpuopt.state.parameter import Group
 
 __all__ = [
     "SGD",
@@ -27,10 +29,17 @@ __all__ = [
 ]
 
 
+def _is_zero(lr: float | Tensor) -> bool:
+    is_on_the_host = not isinstance(lr, Tensor) or (type(lr) is Tensor and lr.is_cpu)
+    return is_on_the_host and host_value("lr", lr) == 0
+
+
 class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[override]
     """torch.optim.SGD. `lr_in_momentum` multiplies by the rate before the momentum."""
 
     rule_type = rules.SGD
+    # The one step so far had a rate of 0: that is how a distributed checkpoint makes state.
+    _is_only_primed = False
 
     def __init__(
         self,
@@ -50,6 +59,20 @@ class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[override]
         **options: Unpack[Keywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
+
+    def _read_groups(self) -> list[Group]:
+        read = super()._read_groups()
+        self._is_only_primed = not self.state and all(_is_zero(group.lr) for group in read)
+        return read
+
+    def _finish_state_dict(self, state_dict: StateDict) -> None:
+        """Without momentum torch keeps no state, and its flattened loader then wants none here."""
+        super()._finish_state_dict(state_dict)
+        if self._is_only_primed:
+            ids = (index for group in state_dict["param_groups"] for index in group["params"])
+            for param, index in zip(self._all_params(), ids, strict=True):
+                if state_dict["state"].get(index) == {}:
+                    self.state[param].clear()
 
 
 class Adagrad(FusedOptimizer, torch.optim.Adagrad):  # type: ignore[override]

@@ -37,6 +37,7 @@ def check_error(info, error):
     message = None
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        warnings.simplefilter("error", FutureWarning)
         try:
             optimizer = getattr(gpuopt.optim, info.optim_cls.__name__)(case.params, **case.kwargs)
             if error.error_on == OptimizerErrorEnum.STEP_ERROR:

@@ -104,9 +104,10 @@ TRACERS = {
     "make_fx": lambda step: make_fx(step)(torch.ones(1)),
     "pre-dispatch": lambda step: make_fx(step, pre_dispatch=True)(torch.ones(1)),
     "functionalize": lambda step: torch.func.functionalize(step)(torch.ones(1)),
-    "jit.trace": lambda step: torch.jit.trace(step, torch.ones(1)),
     "fake": under_fake_mode,
 }
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none.
+    TRACERS["jit.trace"] = lambda step: torch.jit.trace(step, torch.ones(1))
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.trace")
