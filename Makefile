@@ -9,10 +9,14 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python $(UNDER) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 NEWEST := VENV=.venv-newest REQUIREMENTS=requirements/newest.txt
+LONG_RUNS := formats/test_precision.py step/test_training.py
+WITHOUT_TORCH := backends/test_sanitizers.py backends/test_disk_cache.py
+ON_THE_CPU := not on_numpy and not on_triton and not on_cupy
+ignore = $(addprefix --ignore=tests/,$(1))
 NATIVE := $(shell find kernels cmake -type f) CMakeLists.txt pyproject.toml
 C_FILES := $(shell find kernels examples perf tests -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test test-reversed test-packages test-oldest test-mock lint format perf gpu-check
+.PHONY: setup demo test test-reversed test-packages test-oldest test-newest test-mock lint format perf gpu-check
 
 setup: $(VENV)/built
 
@@ -33,17 +37,26 @@ demo: setup
 test: setup
 	$(PYTEST) -m 'not package' $(ARGS)
 
+# The long runs repeat launches that the other tests make.
 test-reversed: setup
-	PTX_REVERSE=1 $(PYTEST) -k 'on_triton or on_cupy' $(ARGS)
+	PTX_REVERSE=1 $(PYTEST) -k 'on_triton or on_cupy' $(call ignore,$(LONG_RUNS) backends/test_first_use.py) $(ARGS)
 
 test-packages: setup
 	$(PYTEST) -m package $(ARGS)
 
+# These two leave out what does not depend on the versions of torch, Triton and JAX.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements/oldest.txt PYTHON='$(PYTHON)'
+	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements/oldest.txt PYTHON='$(PYTHON)' \
+		ARGS='-k "not on_numpy and not cupy and not nvrtc" $(call ignore,$(LONG_RUNS) $(WITHOUT_TORCH)) $(ARGS)'
+
+# Its Triton is `make test`'s, and `make test-mock` runs its ranks.
+test-newest:
+	$(MAKE) test $(NEWEST) ARGS='tests/step tests/muon tests/frontends -k "$(ON_THE_CPU) and not jax" \
+		$(call ignore,frontends/test_distributed.py) $(ARGS)'
 
 test-mock:
-	$(MAKE) test $(NEWEST) UNDER='-m tests.support.cudamock' ARGS='$(or $(ARGS),tests/gpu)'
+	$(MAKE) test $(NEWEST) UNDER='-m tests.support.cudamock' \
+		ARGS='tests/gpu tests/frontends/test_distributed.py $(ARGS)'
 
 lint: setup
 	$(BIN)/ruff check .
