@@ -172,6 +172,8 @@ def test_a_scheduler_cycles_the_first_beta_of_an_adamw_group(scheduler):
     torch.testing.assert_close(bias, expected, rtol=0, atol=2e-6)
     rebuilt = run(Muon(ours.param_groups), 1)
     assert rebuilt.param_groups[0]["betas"] == theirs.param_groups[0]["betas"]
+    rebuilt.param_groups[0]["betas"] = 0.5, 0.9
+    assert run(rebuilt, 1).param_groups[0]["betas"] == (0.5, 0.9)
 
 
 @pytest.mark.parametrize(
@@ -203,3 +205,10 @@ def test_use_gpuopt_passes_the_head_on(tmp_path):
     with pytest.raises(ValueError, match="head is for muon_groups"):
         use_gpuopt(trainer(tmp_path), head="lm_head")
     AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def test_muon_groups_leaves_parameters_swappable():
+    layer = nn.Linear(4, 4)
+    muon_groups(layer, head=())
+    torch.utils.swap_tensors(layer.weight, nn.Parameter(torch.ones(4, 4)))
+    assert layer.weight.sum() == 16

@@ -66,10 +66,20 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def _start_afresh(self, options: Options) -> None:
         super()._start_afresh(options)
         self._matrices = MatrixStepper()
+        self._cycled: dict[int, float] = {}  # By AdamW group, the last momentum that it took.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._cycled.clear()
 
     def _read_groups(self) -> list[Group]:
-        for group in self.param_groups:
-            if "betas" in group and _is_cycled(group):
+        for index, group in enumerate(self.param_groups):
+            if (
+                "betas" in group
+                and _is_cycled(group)
+                and group["momentum"] != self._cycled.get(index)
+            ):
+                self._cycled[index] = group["momentum"]
                 group["betas"] = group["momentum"], group["betas"][1]
         return super()._read_groups()
 

@@ -7,13 +7,13 @@ from typing import Any, Literal, TypeAlias
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import ParametrizationList
-from torch.utils.weak import WeakIdKeyDictionary
 
 Part: TypeAlias = nn.Module | Tensor | str
 
-# By which ranks check that they list the same matrices. As `param_names` in the groups, they would
-# be demanded of every other group, and of every distributed checkpoint.
-PATH_OF: Any = WeakIdKeyDictionary()
+# An attribute of each tensor, by which ranks check that they list the same matrices. As
+# `param_names` in the groups, paths would be demanded of every other group and of every
+# distributed checkpoint, and a weak reference would keep torch from swapping the tensor.
+PATH_ATTRIBUTE = "_gpuopt_path"
 
 # Names that models give their output layers. The second kind is also used for hidden ones.
 _HEAD = re.compile(r"(.*_)?head|heads|classifier|score|qa_outputs|seq_relationship")
@@ -113,7 +113,7 @@ def muon_groups(
                 "matrix or several: pass matrices='flattened' or matrices='stacked'"
             )
         kinds.setdefault(kind, []).append(tensor)
-        PATH_OF[tensor] = path
+        setattr(tensor, PATH_ATTRIBUTE, path)
     keys = {None: {}, "adamw": {"algorithm": "adamw"}}
     return [
         {"params": params, **keys.get(kind, {"matrices": kind})}

@@ -14,7 +14,7 @@ from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
 from gpuopt.optim.muon import iteration, waves
 from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
-from gpuopt.optim.muon.grouping import PATH_OF
+from gpuopt.optim.muon.grouping import PATH_ATTRIBUTE
 from gpuopt.optim.muon.matrices import Stack, stacks_of
 from gpuopt.spec import table
 
@@ -157,7 +157,7 @@ class MatrixStepper:
     def _check_agreement(self, place: _Place, stacks: list[Stack], request: Request) -> None:
         # Only a name that the user or the model gave is sure to be the same on all ranks.
         names = [
-            request.name_of(k).partition("'")[2] or PATH_OF.get(request.params[k])
+            request.name_of(k).partition("'")[2] or getattr(request.params[k], PATH_ATTRIBUTE, "")
             for k in (stack.position for stack in stacks)
         ]
         matrices = [
