@@ -12,20 +12,26 @@ class WholeStepCheck:
 
     def __init__(self) -> None:
         self._list: Sequence[dict[str, Any]] = []
-        self._filled: set[int] = set()  # The ids of its groups that held parameters.
+        self._sizes: list[int] = []  # Of its groups, when they last held parameters.
 
     def note(self, param_groups: Sequence[dict[str, Any]]) -> None:
+        earlier = self._sizes + [0] * len(param_groups)
         self._list = param_groups
-        self._filled = {id(group) for group in param_groups if group["params"]}
+        self._sizes = [len(group["params"]) or earlier[k] for k, group in enumerate(param_groups)]
 
     def check(self, param_groups: Sequence[dict[str, Any]]) -> None:
-        if param_groups is self._list and all(group["params"] for group in param_groups):
+        sizes = [len(group["params"]) for group in param_groups]
+        if param_groups is self._list and sizes == self._sizes:
             return
-        shown = {id(group) for group in param_groups if group["params"]}
-        if shown and shown < self._filled.intersection(map(id, self._list)):
+        if param_groups is self._list and len(sizes) == len(self._sizes):
+            is_hidden = any(old and not new for old, new in zip(self._sizes, sizes, strict=True))
+        else:
+            is_hidden = set(map(id, param_groups)) < set(map(id, self._list))
+        if is_hidden and 0 < sum(sizes) < sum(self._sizes):
             raise RuntimeError(
                 "max_grad_norm needs all groups in one step, but some have been set aside, as "
                 "DeepSpeed's ZeRO does: use its gradient_clipping instead. To drop a group for "
                 "good, use `del optimizer.param_groups[index]`"
             )
-        self.note(param_groups)
+        if any(sizes):
+            self._list, self._sizes = param_groups, sizes

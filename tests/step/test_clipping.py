@@ -165,3 +165,22 @@ def test_a_group_may_be_dropped_for_good():
     optimizer.param_groups = list(optimizer.param_groups)
     optimizer.step()
     assert [p.item() for p in params] == pytest.approx([-2, 0])
+
+
+def test_parameters_may_move_to_another_group():
+    optimizer, params = two_groups_with_gradients()
+    first, second = optimizer.param_groups
+    first["params"], second["params"] = params, []
+    for _ in range(2):
+        optimizer.step()
+    assert [p.item() for p in params] == pytest.approx([-(2**0.5)] * 2)
+
+
+def test_a_load_while_the_groups_are_empty_does_not_hide_them():
+    optimizer, params = two_groups_with_gradients()
+    for group in optimizer.param_groups:
+        group["params"] = []
+    optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.param_groups[0]["params"] = params[:1]
+    with pytest.raises(RuntimeError, match="needs all groups in one step"):
+        optimizer.step()
