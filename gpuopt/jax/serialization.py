@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from gpuopt.jax.packing import Packed
-from gpuopt.jax.state import ScheduledState, State
+from gpuopt.jax.state import ScheduledState, State, counting_steps
 
 
 def _arrays_of(node: State | Packed) -> dict[str, Any]:
@@ -22,7 +22,9 @@ def register_with_flax() -> None:
         return serialization.to_state_dict(_arrays_of(node))
 
     def restore(node: State | Packed, saved: dict[str, Any]) -> State | Packed:
-        if isinstance(node, ScheduledState):  # 0.2.0 saved no such count.
+        if isinstance(node, State) and "steps" in saved:
+            node = counting_steps(node)
+        elif isinstance(node, ScheduledState):  # 0.2.0 saved no such count.
             saved = {"steps": saved["counts"].max(initial=0), **saved}
         return dataclasses.replace(node, **serialization.from_state_dict(_arrays_of(node), saved))
 

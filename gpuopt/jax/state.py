@@ -180,7 +180,7 @@ def _plain_entries(state: State) -> Tree:
 
 def _copied(state: State) -> State:
     """A step that is given the original deletes its arrays."""
-    copy: State = jax.tree.map(jnp.copy, state)
+    copy: State = jax.tree.map(lambda x: x.copy() if isinstance(x, jax.Array) else x, state)
     return copy
 
 

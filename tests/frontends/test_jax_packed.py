@@ -177,3 +177,8 @@ def test_a_repacked_state_outlives_the_donation_of_its_original(packed):
     jax.jit(functools.partial(gpuopt.jax.step, AdamW()), donate_argnums=2)(params, params, state)
     assert state.counts.is_deleted()
     assert not any(leaf.any() for leaf in jax.tree.leaves(copies))
+
+
+def test_plain_state_unpacks_from_shapes_alone():
+    shapes = jax.eval_shape(lambda: gpuopt.jax.init(AdamW(), jnp.ones(3)))
+    assert gpuopt.jax.unpack(shapes) == shapes

@@ -283,7 +283,7 @@ def test_a_schedule_counts_steps_in_which_leaves_take_turns(made_for):
     state, step = first, jax.jit(functools.partial(gpuopt.jax.step, rule))
     for grads in ([1.0, None], [None, 1.0], [jnp.nan, None], [1.0, None], [None, 1.0]):
         params, state = step(params, grads, state)
-        state = serialization.from_bytes(state, serialization.to_bytes(state))
+        state = serialization.from_bytes(first, serialization.to_bytes(state))
     assert params == [-4, -6] and state.counts.tolist() == [2, 2]
     if made_for == "a schedule":
         assert jax.tree.structure(state) == jax.tree.structure(first)
