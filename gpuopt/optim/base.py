@@ -48,11 +48,12 @@ class FusedOptimizer(torch.optim.Optimizer):
         check_clip_group(chosen.clip_group)
         fields = groups.field_names(self.rule_type)
         rule = self.rule_type(**{key: defaults[key] for key in fields if key in defaults})
-        formats = {k: getattr(chosen, k) for k in FORMAT_KEYS if options.get(k) is not None}
+        formats = {key: getattr(chosen, key) for key in FORMAT_KEYS if getattr(chosen, key)}
         defaults = groups.defaults_of(self.rule_type, defaults) | formats
         groups.check_hints(defaults, is_adam="fused" in defaults and isinstance(rule, rules.Adam))
         groups.check_new_group(self.rule_type, defaults)
         self._start_afresh(chosen)
+        self._inheritance.refuses_masters = options.get("master_weights") is False
         torch.optim.Optimizer.__init__(self, given, defaults)
 
     def _start_afresh(self, options: Options) -> None:
@@ -68,18 +69,22 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         options = dataclasses.replace(self.options, clip_group=copyable(self.options.clip_group))
-        return {**super().__getstate__(), "options": options}
+        refuses_masters = self._inheritance.refuses_masters
+        return {**super().__getstate__(), "options": options, "refuses_masters": refuses_masters}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        attributes = {key: value for key, value in state.items() if key != "options"}
+        attributes = {
+            key: value for key, value in state.items() if key not in ("options", "refuses_masters")
+        }
         keys = {*attributes.get("defaults", getattr(self, "defaults", ()))}
         torch.optim.Optimizer.__setstate__(self, attributes)
         if "differentiable" not in keys:  # torch adds it, though SparseAdam takes no such argument.
             del self.defaults["differentiable"]
         if "options" in state:
             self._start_afresh(state["options"])
+            self._inheritance.refuses_masters = state.get("refuses_masters", False)
         else:  # As from torch's own loader.
-            self._inheritance.unseen = list(self.param_groups)
+            self._inheritance.was_loaded = True
         self._state_is_new = True
         self._whole_step.note(self._reconciled_groups())
 
@@ -103,7 +108,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             keywords.check_whole_optimizer_keys(param_group, self.options)
             groups.check_new_group(self.rule_type, self.defaults | param_group)
         super().add_param_group(param_group)
-        self._inheritance.unseen.append(param_group)
+        self._inheritance.new_groups.append(param_group)
         self._whole_step.note(self._reconciled_groups())
 
     @property
@@ -150,7 +155,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Compiled code calls this as it is, so it gives the eager result and has nothing to recompile.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
-        if self._inheritance.unseen:
+        if self._inheritance.new_groups or self._inheritance.was_loaded:
             self._inheritance.follow_unseen(self._reconciled_groups(), self.state)
         params = self._all_params()
         if extension.missing or type(self.state) not in (dict, defaultdict):

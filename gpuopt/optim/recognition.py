@@ -16,6 +16,8 @@ from gpuopt.state.reading import has_slot
 _HINTS = {"maximize", "foreach", "fused", "capturable", "differentiable"}
 # Other libraries' names for a choice that torch and gpuopt do not offer.
 _BIAS_CORRECTION = ("bias_correction", "correct_bias")
+# The keys by which DeepSpeed's, apex's and timm's LAMB differ from Adam, whose state they share.
+_OF_LAMB = {"max_coeff", "grad_averaging", "trust_clip"}
 
 
 @functools.cache
@@ -70,8 +72,8 @@ def check_same_rule(
         and (needed - keys or signature - _HINTS - own.keys())
         and _could_have_written(name, keys, entry)
     ]
-    if writers:
-        theirs = max(writers, key=lambda name: len(_signatures()[name] - _HINTS))
+    if writers or keys & _OF_LAMB:
+        theirs = max(writers, key=lambda name: len(_signatures()[name] - _HINTS), default="LAMB")
         raise ValueError(
             f"the checkpoint is of {theirs}, but this optimizer is {rule_type.__name__}"
         )

@@ -275,6 +275,7 @@ def test_another_librarys_adamw_resumes(library):
         ("AdamW", {}, ("state1", "state2"), "has no 'exp_avg'.*'state1'"),
         ("AdamW", {"step": 2}, ("state1", "state2"), "has no 'exp_avg'.*'state1'"),
         ("AdamW", {"correct_bias": False}, ("exp_avg", "exp_avg_sq"), "correct_bias=False"),
+        ("AdamW", {"max_coeff": 10.0}, ("exp_avg", "exp_avg_sq"), "is of LAMB"),
         ("AdamW", {}, ("exp_avg", "exp_inf"), "not of AdamW: its state has 'exp_inf'"),
         ("Lion", {}, ("exp_avg", "exp_avg_sq"), "not of Lion: its state has 'exp_avg_sq'"),
         ("SGD", {}, ("exp_avg", "exp_avg_sq"), "not of SGD: its state has 'exp_avg'"),

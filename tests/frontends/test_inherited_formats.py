@@ -1,6 +1,7 @@
 """An unset `state_dtype` or `master_weights` keeps the precision of the state that it is given."""
 
 import contextlib
+import copy
 
 import ml_dtypes
 import numpy as np
@@ -53,6 +54,43 @@ def test_each_group_follows_its_own_state():
     second = CPU.optimizer("AdamW", groups(clones(CPU, first), {}, {}))
     second.load_state_dict(first.state_dict())
     assert snapshot(run(second, 1)) == snapshot(run(first, 1))
+
+
+def test_a_group_that_had_no_state_yet_follows_the_others():
+    def made(**options):
+        return CPU.optimizer(
+            "AdamW", [{"params": p} for p in model(CPU, torch.bfloat16)], **options
+        )
+
+    first, second = made(master_weights=True, state_dtype="float32"), made()
+    params_of(first)[0].grad = torch.ones_like(params_of(first)[0])
+    first.step()
+    second.load_state_dict(first.state_dict())
+    assert formats_of(run(second, 1)) == formats_of(run(first, 1))
+
+
+@pytest.mark.parametrize("seed", [0, 42])
+def test_our_float32_state_stays_so_for_weights_that_were_narrowed(seed):
+    loaded = loaded_from(trained(torch.float32, seed=seed), torch.bfloat16)
+    assert set(loaded.state_dtypes().values()) == {"float32"}
+
+
+@pytest.mark.parametrize(
+    "dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16)]
+)
+def test_torchs_state_that_a_wrapper_copies_in_takes_our_formats(dtypes):
+    """As ZeroRedundancyOptimizer loads."""
+    source = run(torch.optim.AdamW(model(CPU, dtypes[0])), 1)
+    optimizer = CPU.optimizer("AdamW", model(CPU, dtypes[1]))
+    optimizer.state.update(zip(params_of(optimizer), source.state.values(), strict=True))
+    assert {entry["exp_avg"] for entry in formats_of(run(optimizer, 1))} == {dtypes[1]}
+
+
+def test_refusing_master_weights_adds_no_key_and_outlives_a_copy():
+    optimizer = copy.deepcopy(trained(torch.bfloat16, master_weights=False))
+    optimizer.load_state_dict(trained(torch.bfloat16, master_weights=True).state_dict())
+    assert "master_weights" not in optimizer.param_groups[0]
+    assert formats_of(optimizer) == formats_of(trained(torch.bfloat16))
 
 
 def test_keywords_that_are_set_convert():
