@@ -178,6 +178,10 @@ class Library(abc.ABC):
         """Starts copying an int64 to the host. The result gives None until that is done."""
         return count.item  # type: ignore[no-any-return]
 
+    def sent_ahead(self, source: Any, device: Device) -> Any:
+        """`source`, or a copy of it on `device` from which a further copy needs no wait."""
+        return source
+
     def can_fetch(self, array: Array, param: Array) -> bool:
         """Whether it is on a GPU, and a copy from `fetch` can stand for it in `param`'s state."""
         return False
@@ -189,9 +193,12 @@ class Library(abc.ABC):
     def is_capturing(self, device: Device) -> bool:
         return False
 
-    def capturing_graph(self) -> object | None:
-        """The object that the user will replay, where the library tells."""
-        return None
+    def give_to_graph(self, kept: object) -> bool:
+        """Has the graph that is being captured keep it alive, where the library can."""
+        return False
+
+    def check_capture_is_own(self, what: str) -> None:  # noqa: B027
+        """Raises if another library has begun the capture, so that temporaries are not safe."""
 
     def alias(self, array: Array) -> object:
         """Keeps the array's present memory alive."""

@@ -31,6 +31,7 @@ from gpuopt.spec.formats import numpy_dtype
 
 GPU_KIND = ROCM if torch.version.hip else CUDA
 _THREADED = 32768  # From this many elements on, torch fills with OpenMP.
+_LONG_COPY_BYTES = 1 << 22  # Such a copy far outlasts its wait, and is not worth pinning for.
 _FAKE = "FakeTensorMode with real parameters"
 
 
@@ -41,6 +42,13 @@ def _torch_device(device: Device) -> torch.device:
 def _holds_its_values(tensor_type: type[torch.Tensor]) -> bool:
     """False for wrapper subclasses, whose memory means what their own code says."""
     return tensor_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+def _tensor_of(array: NDArray[Any]) -> torch.Tensor:
+    array = np.array(array, order="C")
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _active_tracer() -> str | None:
@@ -144,9 +152,18 @@ class TorchLibrary(Library):
         return functools.partial(torch.zeros, shape, dtype=kind, device=_torch_device(device))
 
     def copy(self, destination: Array, source: Array) -> None:
-        # CUDA has read pageable memory by the time that an upload returns, so that needs no wait.
-        is_upload = destination.is_cuda and source.is_cpu and not source.is_pinned()
-        destination.detach().copy_(source.detach(), non_blocking=is_upload)
+        destination.detach().copy_(source.detach())
+
+    def sent_ahead(self, source: Any, device: Device) -> Any:
+        if device == CPU or source.nbytes >= _LONG_COPY_BYTES:
+            return source
+        if isinstance(source, np.ndarray):
+            source = _tensor_of(source)
+        if type(source) is not torch.Tensor or not source.is_cpu:
+            return source
+        # torch's pinned allocator reuses a buffer only once the copy from it has ended.
+        pinned = torch.empty_like(source, pin_memory=True).copy_(source.detach())
+        return pinned.to(_torch_device(device), non_blocking=True)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         if isinstance(array, FakeTensor):
@@ -162,11 +179,7 @@ class TorchLibrary(Library):
         return np.from_dlpack(host)
 
     def copy_from_numpy(self, destination: Array, source: NDArray[Any]) -> None:
-        source = np.array(source, order="C")
-        if source.dtype.name == "bfloat16":
-            self.copy(destination, torch.from_numpy(source.view(np.int16)).view(torch.bfloat16))
-        else:
-            self.copy(destination, torch.from_numpy(source))
+        self.copy(destination, _tensor_of(source))
 
     def sparse_rows(self, grad: Array) -> SparseRows | None:
         if not grad.is_sparse:
@@ -251,13 +264,19 @@ class TorchLibrary(Library):
             raise capture_elsewhere(device)
         return capturing
 
-    def capturing_graph(self) -> object | None:
-        find = getattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph", None)  # Not in 2.11.
+    def give_to_graph(self, kept: object) -> bool:
         try:
-            graph = find and find()
-        except RuntimeError:  # Another library has begun this capture.
-            return None
-        return graph if isinstance(graph, torch.cuda.CUDAGraph) else None
+            graph: Any = torch.cuda.CUDAGraph.get_currently_capturing_graph()
+            graph.retain_object(kept, synchronize_before_release=True)
+        except (AttributeError, RuntimeError):  # An older torch, or another library's capture.
+            return False
+        return True
+
+    def check_capture_is_own(self, what: str) -> None:
+        try:
+            getattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph", bool)()  # Not in 2.11.
+        except RuntimeError:
+            raise RuntimeError(f"Only torch.cuda.graph can capture {what}") from None
 
     def alias(self, array: Array) -> object:
         return self.local(array).detach()  # Assigning to `.data` would free it.

@@ -8,6 +8,7 @@ since it is neither written nor demanded.
 
 import copy
 import functools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,14 +17,14 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from gpuopt import rules
+from gpuopt import arrays, rules
 from gpuopt.optim import groups
 from gpuopt.optim.groups import flags_torch_lacks
 from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
-from gpuopt.state.entry import Entry, load_entry
+from gpuopt.state.entry import Entry, finish_loading, load_entry
 from gpuopt.state.fetching import with_host_copies
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import has_slot, slot_values
@@ -41,7 +42,7 @@ def finish(
     rule_type: type[Rule], param_groups: Sequence[Mapping[str, Any]], state_dict: dict[str, Any]
 ) -> None:
     """Turns the state dict that torch's base class has packed into ours."""
-    state = state_dict["state"]
+    state, counted = state_dict["state"], dict[int, Mapping[str, Any]]()
     for live, saved in zip(param_groups, state_dict["param_groups"], strict=True):
         own_type = groups.rule_type_of(rule_type, live)
         unset = [flag for flag in flags_torch_lacks(own_type) if not saved.get(flag)]
@@ -50,14 +51,26 @@ def finish(
             if "seed" not in saved:
                 saved[DEFAULT_SEED] = {}
         elif own_type in (rules.SGD, rules.Muon):
-            for index in state.keys() & saved["params"]:
-                state[index] = _without_needless_count(state[index], live)
+            counted |= dict.fromkeys(state.keys() & saved["params"], live)
+    counts = _on_host([state[index].get("step", 1) for index in counted])
+    for (index, group), count in zip(counted.items(), counts, strict=True):
+        state[index] = _without_needless_count(state[index], count, group)
 
 
-def _without_needless_count(entry: Entry, group: Mapping[str, Any]) -> Entry:
+def _on_host(counts: Sequence[Any]) -> list[float]:
+    """After one wait for each GPU."""
+    library, by_device, found = arrays.named("torch"), defaultdict(list), list(counts)
+    for k, count in enumerate(counts):
+        if type(count) is torch.Tensor and count.is_cuda:
+            by_device[count.device, count.dtype].append(k)
+    for places in by_device.values():
+        for k, count in zip(places, library.fetch([counts[k] for k in places]), strict=True):
+            found[k] = count
+    return [1 if isinstance(count, FakeTensor) else float(count) for count in found]
+
+
+def _without_needless_count(entry: Entry, count: float, group: Mapping[str, Any]) -> Entry:
     """torch's SGD and Muon have none. Without noise, ours only says if momentum has started."""
-    count = entry.get("step", 1)
-    count = 1 if isinstance(count, FakeTensor) else float(count)
     if count == 1:  # A load assumes this, and it is the count of an optimizer made to be loaded.
         return {key: value for key, value in entry.items() if key != "step"}
     if count == 0 and group.get("dampening"):  # Without the count, a buffer would pass for started.
@@ -152,6 +165,7 @@ def loaded_state(
     readable = with_host_copies(((param, entries[k]) for k, param in found.items()), loading=True)
     for param, entry in zip(found.values(), readable, strict=True):
         state[param.array] = load_entry(param, entry, functools.partial(_follow, param.array))
+    finish_loading(found.values())
     return state
 
 

@@ -1,6 +1,6 @@
 """One parameter's state: creating it, converting it between formats and reading it out."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy as shallow_copy
 from copy import deepcopy
 from typing import Any, TypeAlias
@@ -39,7 +39,7 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
     first_values = encodings.first_values(param.rule, param.format)
     for buffer, local_shape in param.buffers():
         if buffer.key in converted:
-            local = param.copy_of(converted[buffer.key].reshape(local_shape), buffer.dtype)
+            local = _fitted_copy(param, converted[buffer.key].reshape(local_shape), buffer.dtype)
         elif old.get(buffer.key) is None:
             local = param.full(local_shape, first_values.get(buffer.key, 0), buffer.dtype)
         else:
@@ -55,7 +55,7 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
             if usable and same_kind and not copy and _is_stored_part(local, value):
                 entry[buffer.key] = value
                 continue
-            local = param.copy_of(local, buffer.dtype)
+            local = _fitted_copy(param, local, buffer.dtype)
         entry[buffer.key] = param.spread(local, buffer.shape)
     return entry
 
@@ -89,6 +89,17 @@ def replace_entry(entry: Entry, contents: Entry) -> None:
     """In place, since callers may hold the dict."""
     entry.clear()
     entry.update(contents)
+
+
+def finish_loading(params: Iterable[Parameter]) -> None:
+    """As after torch's load from the host, a step on any stream then finds the state."""
+    for library, device in {(param.library, param.view.device) for param in params}:
+        if device != arrays.CPU:
+            library.wait(device)
+
+
+def _fitted_copy(param: Parameter, source: Any, dtype: str) -> Array:
+    return param.copy_of(param.library.sent_ahead(source, param.view.device), dtype)
 
 
 def _is_stored_part(local: Array, value: Array) -> bool:

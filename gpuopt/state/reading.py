@@ -33,8 +33,8 @@ def checked_part(
         local = param.local_part(value)
         view = arrays.library_of(local).view(local)
         if as_bytes and view.dtype in ("float64", *formats.FLOAT32_MATH):
-            local = param.copy_of(_bytes_after_a_cast(arrays.to_numpy(local)), "uint8")
-            view = param.library.view(local)
+            local = _bytes_after_a_cast(arrays.to_numpy(local))
+            view = arrays.library_of(local).view(local)
         is_complex = param.view.dtype in formats.COMPLEX
         floats = formats.COMPLEX if is_complex else ("float64", *formats.FLOAT32_MATH)
         if view.dtype not in (("uint8",) if as_bytes else floats):

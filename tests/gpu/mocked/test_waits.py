@@ -74,7 +74,7 @@ def test_a_first_step_never_waits(gpu_target, name, arguments, layout):
 
 
 @each_rule(STARTING_OFF_ZERO)
-def test_fresh_and_loaded_state_of_cupy_arrays_needs_no_wait(name, arguments):
+def test_fresh_state_of_cupy_arrays_needs_no_wait_and_a_load_one(name, arguments):
     params, options = [cupy.ones((2, 32), "f") for _ in range(TENSORS)], dict(arguments)
     state_dtype = options.pop("state_dtype", None)
 
@@ -86,7 +86,7 @@ def test_fresh_and_loaded_state_of_cupy_arrays_needs_no_wait(name, arguments):
         return optimizer
 
     saved = fresh().state_dict()
-    assert waits_in(lambda: fresh().load_state_dict(saved)) == 0
+    assert waits_in(lambda: fresh().load_state_dict(saved)) == 1
 
 
 def on_host(saved):
@@ -108,7 +108,7 @@ def test_a_load_waits_only_for_a_few_buckets(gpu_target, saver, state_dtype, pla
     )
     reference.load_state_dict(on_host(saved))
     saved = place(saved)
-    assert waits_in(lambda: loader.load_state_dict(saved)) <= (0 if place is on_host else 2)
+    assert waits_in(lambda: loader.load_state_dict(saved)) <= (1 if place is on_host else 3)
     torch.testing.assert_close(
         *(o.state_dict()["state"] for o in (loader, reference)), rtol=0, atol=0
     )
@@ -123,10 +123,16 @@ def test_the_step_after_torchs_own_loader_waits_only_for_a_few_buckets(gpu_targe
     assert waits_in(optimizer.step) <= 1
 
 
-def test_a_load_has_read_pinned_memory_when_it_returns(gpu_target):
+def test_a_load_has_ended_when_it_returns(gpu_target):
     optimizer = run(gpu_target.optimizer("AdamW", model(gpu_target, count=1)), 1)
     saved = tree_map_only(torch.Tensor, lambda x: x.cpu().pin_memory(), optimizer.state_dict())
-    expected = saved["state"][0]["exp_avg"].clone()
+    expected = saved["state"][0]["exp_avg"].add_(torch.rand(())).clone()
     optimizer.load_state_dict(saved)
     saved["state"][0]["exp_avg"].zero_()
-    assert torch.equal(optimizer.state[params_of(optimizer)[0]]["exp_avg"].cpu(), expected)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert torch.equal(optimizer.state[params_of(optimizer)[0]]["exp_avg"].cpu(), expected)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Muon", "AdamW"])
+def test_a_state_dict_waits_once_at_most(gpu_target, name):
+    assert waits_in(run(gpu_target.optimizer(name, model(gpu_target)), 2).state_dict) <= 1
