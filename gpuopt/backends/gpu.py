@@ -98,7 +98,6 @@ class GpuEngine(Engine):
         self._backend = backend
         self._packer = SettingsPacker(self, by_address=True)
         self._eager: _Resident | None = None
-        self._captured: list[_Resident] = []  # A graph may be replayed at any time.
 
     def load(self, job: Job) -> list[Variant]:
         assert isinstance(job.work, Plan)
@@ -114,11 +113,14 @@ class GpuEngine(Engine):
         self._chunk_size = job.work.chunk_size
         return [batch.variant for batch in resident.batches if not batch.deferred]
 
+    def hand_over_memory(self) -> object:
+        owners, self._resident.owners = self._resident.owners, {}
+        return owners, self.norm, self.skipped
+
     def _choose_resident(self, capturing: bool) -> _Resident:
         stream = self.library.stream(self.device)
         if capturing:
-            self._captured.append(_Resident(stream))
-            return self._captured[-1]
+            return _Resident(stream)
         if self._eager is None or self._eager.stream != stream:
             self._eager = _Resident(stream)
         return self._eager

@@ -71,6 +71,10 @@ class Engine(abc.ABC):
     def load(self, job: Job) -> Sequence[Variant]:
         """Does all that can fail, and writes nothing. Returns the variants compiled on demand."""
 
+    def hand_over_memory(self) -> object:
+        """What the job that was just loaded for a capture reads. The caller must keep it alive."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def measure_norm(self) -> None:
         """Writes the norm of this device's unscaled gradients to `norm`."""

@@ -1,13 +1,16 @@
 """Keeps alive what captured graphs read and write, since a graph holds only addresses."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpuopt import arrays
-from gpuopt.arrays import Library
 from gpuopt.dispatch.runner import Loaded
+from gpuopt.spec.formats import numpy_dtype
 
 
 @dataclass(eq=False)
@@ -25,14 +28,11 @@ class Captures:
     def __bool__(self) -> bool:
         return bool(self._live)
 
-    def keep(self, loaded: Loaded, tables: object) -> None:
-        """For as long as the graph lives, or this object where the library does not name it."""
-        library = loaded.engines[0].library
-        self._live.add(kept := _Kept(_arrays_of(loaded, library)))
-        if (graph := library.capturing_graph()) is None:
+    def keep(self, loaded: Loaded) -> None:
+        """For as long as the graph lives, or this object where the library cannot say."""
+        self._live.add(kept := _Kept([*_arrays_of(loaded), *loaded.engines_memory]))
+        if not loaded.engines[0].library.give_to_graph(kept):
             self._without_a_graph.append(kept)
-        else:
-            vars(graph).setdefault("_gpuopt_keeps", []).append((kept, tables))
 
 
 def check_graph_can_follow(changed_keywords: Iterable[str]) -> None:
@@ -43,13 +43,22 @@ def check_graph_can_follow(changed_keywords: Iterable[str]) -> None:
         )
 
 
-def _arrays_of(loaded: Loaded, library: Library) -> list[Any]:
+def check_holds(name: str, dtype: str, value: float) -> None:
+    """For a hyperparameter that a load must write into the array that a graph reads."""
+    if not math.isclose(np.array(value).astype(numpy_dtype(dtype)).item(), value, rel_tol=0.01):
+        raise ValueError(
+            f"A captured graph reads {name} as {dtype}, which cannot hold the checkpoint's {value}"
+        )
+
+
+def _arrays_of(loaded: Loaded) -> list[Any]:
     request, found = loaded.request, []
     for param, grad, entry in zip(request.params, request.grads, request.states, strict=True):
         if grad is not None:
             found += [param, *entry.values()]
-    if not library.graphs_own_temporaries:
-        found += request.grads
-        for tensor in loaded.work.admitted.values():
-            found += [tensor.grad, tensor.keys, *tensor.written.values()]
+            # Held here, a captured backward pass could not reuse its gradients' memory.
+            found += [] if arrays.library_of(grad).graphs_own_temporaries else [grad]
+    for position, tensor in loaded.work.admitted.items():
+        is_staged = tensor.grad is not request.grads[position]
+        found += [*[tensor.grad] * is_staged, tensor.keys, *tensor.written.values()]
     return [own.alias(x) for x in found if (own := arrays.library_for(x.__class__))]

@@ -74,7 +74,7 @@ class Dispatcher:
         for engine, other in crossings:
             other.wait(engine.device)
         if is_captured:
-            self.captures.keep(loaded, tables=self)
+            self.captures.keep(loaded)
         self._last_norm = self._norm(engines, request) if options.max_grad_norm else None
         # Only such a step waits to learn whether it is skipped.
         replaces = request.replaces_state or any(

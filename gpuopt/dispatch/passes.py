@@ -18,7 +18,6 @@ from gpuopt.spec import table
 if TYPE_CHECKING:
     from gpuopt._native import Tables
 
-# Never pruned, since an engine owns the tables that a captured graph reads.
 PassCache: TypeAlias = dict[Hashable, tuple["Tables", Engine]]
 
 
@@ -58,6 +57,5 @@ class Passes:
         ((_, _, revision),) = tables.finish(builder.chunk_size)
         plan = Plan(tables, 0, revision, builder.chunk_size)
         job = dataclasses.replace(self._loaded.jobs[device], work=plan, counts_skips=False)
-        new = load_job(backend, engine, job if first else _as_second_pass(job))
-        self._loaded.unverified.extend(new)
+        load_job(self._loaded, backend, engine, job if first else _as_second_pass(job))
         return engine.update

@@ -35,6 +35,7 @@ class Loaded(NamedTuple):
     # The libraries whose arrays take part, but whose stream is not the one that we launch on.
     # The host waits for them before the step, and for us after it.
     crossings: list[tuple[Engine, Library]]
+    engines_memory: list[object]  # In a capture: their tables, which the graph reads.
 
     @property
     def is_captured(self) -> bool:
@@ -54,7 +55,7 @@ class Runner:
         requested = options.requested_backend()
         plain = requested == "numpy" or extension.missing
         build = self.builder.without_table if plain else self.builder.with_table
-        loaded = Loaded(request, build(request, options.seed), [], [], {}, [])
+        loaded = Loaded(request, build(request, options.seed), [], [], {}, [], [])
         for device in loaded.work.by_device:
             self._load_device(loaded, device, requested, options)
         return loaded
@@ -74,6 +75,8 @@ class Runner:
         is_new = (device, requested) not in self.engines
         if capturing := any(one.is_capturing(device) for one in (library, *others)):
             _check_capturable(work, device, has_run=not is_new, is_one_stream=not others)
+            if request.matrices:
+                library.check_capture_is_own("Muon, whose products allocate memory")
         if is_new:
             in_8bit = any(group.state_dtype == EIGHT_BIT for group in request.groups)
             backend = backends.choose(requested, library, device, in_8bit)
@@ -90,7 +93,7 @@ class Runner:
             counts_skips=not loaded.engines,
             capturing=capturing,
         )
-        loaded.unverified.extend(load_job(backend, engine, job))
+        load_job(loaded, backend, engine, job)
         loaded.engines.append(engine)
         loaded.crossings.extend((engine, other) for other in others)
 
@@ -142,12 +145,14 @@ def _check_capturable(work: Work, device: Device, *, has_run: bool, is_one_strea
         )
 
 
-def load_job(backend: Backend, engine: Engine, job: Job) -> list[Unverified]:
+def load_job(loaded: Loaded, backend: Backend, engine: Engine, job: Job) -> None:
     device, clipping = engine.device, job.max_grad_norm is not None
     new = [v for v in engine.load(job) if (device, v, clipping) not in backend.verified]
     if new and job.capturing:
         raise RuntimeError(f"Run one step before the capture, to compile {new[0]}")
-    return [Unverified(backend, engine.library, device, variant, clipping) for variant in new]
+    loaded.unverified.extend(Unverified(backend, engine.library, device, v, clipping) for v in new)
+    if job.capturing:
+        loaded.engines_memory.append(engine.hand_over_memory())
 
 
 def global_norm(engines: Sequence[Engine], request: Request) -> Array:

@@ -11,7 +11,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from gpuopt import arrays
+from gpuopt.dispatch.captures import check_holds
 from gpuopt.optim import groups
+from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.rule import Rule
 from gpuopt.state.entry import fit_entry
 
@@ -40,15 +42,21 @@ def keep_tensor_numbers(
     def kept(key: str, live: Any, saved: Any) -> Any:
         if not _is_on_a_gpu(live):
             return saved
-        first = values.setdefault(live, saved)
-        if first is saved or float(first) == float(saved):
+        # Unless a graph reads it, a tensor that is part of another, or too narrow, is replaced.
+        is_plain = live._base is None and live.dtype in (torch.float32, torch.float64)
+        if is_captured and not is_plain:
+            check_holds(key, dtype_name_of(live), float(saved))
+        first = values.setdefault(live, saved) if is_captured or is_plain else None
+        if first is saved or (first is not None and float(first) == float(saved)):
             return live
         if is_captured:
             raise ValueError(
                 f"A captured graph reads one tensor as the {key} of several groups, which "
                 "differ in this checkpoint: give each group a tensor of its own"
             )
-        values[own := torch.empty_like(live)] = saved
+        values[own := torch.empty_like(live, dtype=live.dtype if is_plain else torch.float64)] = (
+            saved
+        )
         return own
 
     for own, group in zip(own_groups, loaded, strict=True):
@@ -63,10 +71,10 @@ def keep_tensor_numbers(
 def write_numbers(values: Mapping[torch.Tensor, Any]) -> None:
     library = arrays.named("torch")
     for tensor, value in values.items():
-        if torch.is_tensor(value):
+        if _is_on_a_gpu(value):
             library.copy(tensor, value.reshape(tensor.shape))
         else:
-            library.fill(tensor, value)
+            library.fill(tensor, float(value))
 
 
 def copy_tensor_numbers(saved_groups: Sequence[dict[str, Any]]) -> None:

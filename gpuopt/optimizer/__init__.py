@@ -20,7 +20,7 @@ from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec import formats
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
-from gpuopt.state.entry import Entry, fit_entry, load_entry
+from gpuopt.state.entry import Entry, finish_loading, fit_entry, load_entry
 from gpuopt.state.inherited import Held, inherited_keywords
 from gpuopt.state.parameter import Group, Parameter
 from gpuopt.trees import Structure, Tree
@@ -91,26 +91,27 @@ class State:
         """Copies a checkpoint in, converting it to this state's formats. Returns its rules."""
         own = self._assign(rule)
         each, seed, saved = npz.restore(state_dict, own, self.paths)
-        each, numbers = loading.keeping_array_numbers(own.each, each)
+        is_captured = bool(self._dispatcher.captures)
+        each, numbers = loading.keeping_array_numbers(own.each, each, is_captured=is_captured)
         loaded = self.structure.rebuild_like(rule, each)
         weights, _ = self._leaves(params, "params", writable=True)
         held = [Held(*triple) for triple in zip(each, weights, saved, strict=True)]
         kept = inherited_keywords(held, widen=True, narrow="state_dtype" in state_dict)
         inherited: dict[str, Any] = {key: kept.get(key) for key in self._unset}
         options = dataclasses.replace(self.options, seed=seed, **inherited)
-        if self._dispatcher.captures:
+        if is_captured:
             check_graph_can_follow(
                 k for k in inherited if vars(options)[k] != vars(self.options)[k]
             )
         found = self._parameters(loaded, params, options)
         entries = [load_entry(*pair) for pair in zip(found, saved, strict=True)]
-        if self._dispatcher.captures:
+        if is_captured and self._entries_for(own) is self.entries:  # No graph has another rule's.
             entries = [fit_entry(*pair) for pair in zip(found, entries, strict=True)]
-            for triple in zip(found, self.entries, entries, strict=True):
-                loading.move_into(*triple)
+            loading.move_into(found, self.entries, entries)
         self.entries, self.options, self._families = entries, options, own.families
         for array, value in numbers:
             arrays.assign(array, np.array(value))
+        finish_loading(found)
         return loaded
 
     def save(self, rule: Rules, path: str | os.PathLike[str]) -> None:

@@ -7,22 +7,33 @@ from typing import Any
 
 from gpuopt import arrays
 from gpuopt.arrays import Array
+from gpuopt.dispatch.captures import check_holds
+from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.rule import Rule
 from gpuopt.state.entry import Entry
 from gpuopt.state.parameter import Parameter
 
 
 def keeping_array_numbers(
-    own: Sequence[Rule], saved: Sequence[Rule]
+    own: Sequence[Rule], saved: Sequence[Rule], *, is_captured: bool
 ) -> tuple[list[Rule], list[tuple[Array, float]]]:
-    """The saved rules with our hyperparameters that are arrays, and the value for each array."""
+    """The saved rules with our rates that are arrays, and the value to write into each array.
+
+    After a capture the same goes for every hyperparameter.
+    """
     values: dict[int, tuple[Array, float]] = {}
 
     def kept(name: str, ours: Any, theirs: Any) -> Any:
         if isinstance(ours, tuple):
             return tuple(kept(name, *pair) for pair in zip(ours, theirs, strict=True))
-        if isinstance(ours, Real) or not hasattr(ours, "shape"):
+        if (
+            isinstance(ours, Real)
+            or not hasattr(ours, "shape")
+            or not (is_captured or name == "lr")
+        ):
             return theirs
+        if is_captured:
+            check_holds(name, dtype_name_of(ours), theirs)
         if values.setdefault(id(ours), (ours, theirs))[1] != theirs:
             several = "rates" if name == "lr" else "values"
             raise ValueError(
@@ -46,9 +57,17 @@ def _kind(array: Array) -> object:
     return view and (library, view.shape, view.dtype, view.device)
 
 
-def move_into(param: Parameter, old: Entry, new: Entry) -> None:
-    """Gives `new` the arrays of `old`, with its own values, wherever the format is the same."""
-    for key in old.keys() & param.state_keys():
-        if _kind(old[key]) == _kind(new[key]):
-            arrays.assign(old[key], new[key])
-            new[key] = old[key]
+def move_into(params: Sequence[Parameter], old: Sequence[Entry], new: Sequence[Entry]) -> None:
+    """Gives the new entries the old ones' arrays, with their own values, or changes nothing."""
+    places = []
+    for param, live, loaded in zip(params, old, new, strict=True):
+        for key in param.state_keys():
+            if _kind(live.get(key)) != _kind(loaded[key]):
+                raise ValueError(
+                    f"A captured graph holds the state of {param.name} in another format than "
+                    "this optimizer's: load before the capture, or give its keywords to init"
+                )
+            places.append((live[key], loaded, key))
+    for array, loaded, key in places:
+        arrays.assign(array, loaded[key])
+        loaded[key] = array

@@ -78,7 +78,7 @@ def test_a_graph_keeps_its_tables_through_later_steps():
 
 
 def test_a_gradient_that_the_graph_computes_stays_alive():
-    w = cupy.ones(100, "f")
+    w = cupy.ones(1600, "f")
     optimizer = gpuopt.Optimizer(rules.SGD(cupy.array(0.25, "e")), w, max_grad_norm=1e9)
     optimizer.step(2 * w)
     seen = []
@@ -88,7 +88,7 @@ def test_a_gradient_that_the_graph_computes_stays_alive():
         seen.extend([optimizer.grad_norm, optimizer.skipped_steps])
 
     replay_among_bystanders(captured_by_cupy(step))
-    assert (w.get() == 0.25).all() and seen == [10, 0]
+    assert (w.get() == 0.25).all() and seen == [40, 0]
 
 
 def test_the_state_of_a_replaced_rule_stays_alive():
@@ -125,3 +125,31 @@ def test_a_hyperparameter_on_the_host_is_refused():
     optimizer.step(grad := cupy.ones(1))
     with pytest.raises(RuntimeError, match="needs weight_decay as a tensor of cupy on cuda:0"):
         captured_by_cupy(lambda: optimizer.step(grad))
+
+
+@pytest.mark.parametrize("capturer", ["cupy", "torch"])
+def test_copies_that_are_staged_in_another_librarys_capture_stay_alive(capturer):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream), cupy.cuda.Stream.from_external(stream):
+        params = [torch.zeros(100, device="cuda"), cupy.zeros(100, "f")]
+        grads = [torch.ones(200, device="cuda")[::2], cupy.ones(200, "f")[::2]]
+        optimizer = gpuopt.Optimizer(rules.SGD(torch.tensor(1.0, device="cuda")), params)
+        optimizer.step(grads)
+        if capturer == "cupy":
+            replay = captured_by_cupy(lambda: optimizer.step(grads))
+        else:
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                optimizer.step(grads)
+            replay = graph.replay
+        tensors = [torch.full((100,), 7.0, device="cuda") for _ in range(200)]
+        replay_among_bystanders(replay)
+        assert (torch.stack(tensors) == 7).all() and [p[0].item() for p in params] == [-2, -2]
+
+
+def test_a_load_that_would_miss_the_graphs_format_is_refused():
+    rule, w = rules.SGD(cupy.array(1.0), momentum=0.5), cupy.zeros(100, "f")
+    state, grad = gpuopt.init(rule, w), cupy.ones(100, "f")
+    gpuopt.step(rule, w, grad, state, state_dtype="bfloat16")
+    captured_by_cupy(lambda: gpuopt.step(rule, w, grad, state, state_dtype="bfloat16"))
+    with pytest.raises(ValueError, match="holds the state of params in another format"):
+        state.load_state_dict(rule, w, state.state_dict(rule))

@@ -268,18 +268,25 @@ def test_a_stale_replay_writes_nothing_else(gpu_target, change):
     assert (torch.stack(bystanders) == 7).all()
 
 
-def test_what_a_graph_keeps_goes_with_it_or_with_the_optimizer(gpu_target):
+@pytest.mark.parametrize("end", ["del", "reset"])
+def test_what_a_graph_keeps_goes_with_it_or_with_the_optimizer(gpu_target, end):
     p = gpu_target.param(randn(100))
     optimizer = run(gpu_target.optimizer("Adam", [p], lr=gpu_target.tensor(0.1)), 1)
     memory = weakref.ref(optimizer.state[p]["exp_avg"].untyped_storage())
-    replay = captured(optimizer.step)
+    gc.collect()
+    torch.cuda.empty_cache()
+    reserved, replay = torch.cuda.memory_reserved(), captured(optimizer.step)
     optimizer.state.clear()
     assert memory()
-    if torch.__version__ < "2.13":
+    if not hasattr(torch.cuda.CUDAGraph, "retain_object"):
         del optimizer
-    del replay
+    if end == "reset":
+        replay.__self__.reset()
+    else:
+        del replay
     gc.collect()
-    assert memory() is None
+    torch.cuda.empty_cache()
+    assert memory() is None and torch.cuda.memory_reserved() <= reserved
 
 
 def test_a_load_cannot_change_the_format_of_a_live_graph(gpu_target):
@@ -289,4 +296,27 @@ def test_a_load_cannot_change_the_format_of_a_live_graph(gpu_target):
     with pytest.raises(ValueError, match="another master_weights than the one for which"):
         loader.load_state_dict(saver.state_dict())
     assert snapshot(loader) == before and loader.param_groups[0]["lr"] == 0.5
+    replay()
+
+
+def test_a_load_replaces_a_view_or_a_tensor_that_cannot_hold_its_value(gpu_target):
+    def made(lr, decay):
+        return run(
+            gpu_target.optimizer("SGD", [gpu_target.param([1.0])], lr=lr, weight_decay=decay), 1
+        )
+
+    saved, rates, whole = (
+        made(0.25, 0.125).state_dict(),
+        gpu_target.tensor([0.5, 1.0]),
+        gpu_target.tensor(0),
+    )
+    optimizer = made(rates[0], whole)
+    optimizer.load_state_dict(saved)
+    group = optimizer.param_groups[0]
+    assert (group["lr"], group["weight_decay"], rates.tolist()) == (0.25, 0.125, [0.5, 1])
+    captured(optimizer.step)
+    graphed = made(rates[0], whole)
+    replay = captured(graphed.step)
+    with pytest.raises(ValueError, match="reads weight_decay as int64, which cannot hold"):
+        graphed.load_state_dict(saved)
     replay()

@@ -83,9 +83,9 @@ def test_the_events_between_two_gpus(fails_without, dropped):
         fails_without(cupy.cuda.Stream, "wait_event", every_other, test, None, 1)
 
 
-def test_the_wait_for_a_pinned_checkpoint(fails_without, gpu_target):
-    test = waits.test_a_load_has_read_pinned_memory_when_it_returns
-    fails_without(torch.Tensor, "is_pinned", lambda _: False, test, gpu_target)
+def test_the_wait_that_ends_a_load(fails_without, gpu_target):
+    test = waits.test_a_load_has_ended_when_it_returns
+    fails_without(arrays.named("torch"), "wait", do_nothing, test, gpu_target)
 
 
 def test_the_device_guard(fails_without, gpu_target, monkeypatch):
@@ -111,18 +111,22 @@ def test_the_tensors_that_a_graph_keeps(fails_without, gpu_target, change):
 @pytest.mark.parametrize("case", with_cupy.STAGED)
 def test_the_staged_copies_that_a_graph_keeps(fails_without, cupy_stream, case):
     test = with_cupy.test_staged_copies_stay_alive
-    fails_without(arrays.named("cupy"), "graphs_own_temporaries", True, test, case)
+    arrays_of = captures._arrays_of
+
+    def without_staged(loaded):
+        return arrays_of(loaded._replace(work=loaded.work._replace(admitted={})))
+
+    fails_without(captures, "_arrays_of", without_staged, test, case)
+
+
+def test_the_gradients_that_a_graph_keeps(fails_without, cupy_stream):
+    test = with_cupy.test_a_gradient_that_the_graph_computes_stays_alive
+    fails_without(arrays.named("cupy"), "graphs_own_temporaries", True, test)
 
 
 def test_the_tables_that_a_graph_keeps(fails_without, cupy_stream):
-    choose = gpu.GpuEngine._choose_resident
-
-    def forgetting(engine, capturing):
-        engine._captured.clear()
-        return choose(engine, capturing)
-
-    test, error = with_cupy.test_a_graph_keeps_its_tables_through_later_steps, Exception
-    fails_without(gpu.GpuEngine, "_choose_resident", forgetting, test, error=error)
+    test = with_cupy.test_a_graph_keeps_its_tables_through_later_steps
+    fails_without(gpu.GpuEngine, "hand_over_memory", do_nothing, test, error=Exception)
 
 
 def test_the_pinned_buffer_that_a_graph_keeps(fails_without, cupy_stream):
