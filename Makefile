@@ -8,6 +8,8 @@ DEVICE ?= cuda
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := $(BIN)/python $(UNDER) -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+MOCK := UNDER='-m tests.support.cudamock'
+OLDEST := VENV=.venv-oldest REQUIREMENTS=requirements/oldest.txt PYTHON='$(PYTHON)'
 NEWEST := VENV=.venv-newest REQUIREMENTS=requirements/newest.txt
 LONG_RUNS := formats/test_precision.py step/test_training.py
 WITHOUT_TORCH := backends/test_sanitizers.py backends/test_disk_cache.py
@@ -46,8 +48,9 @@ test-packages: setup
 
 # These two leave out what does not depend on the versions of torch, Triton and JAX.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest REQUIREMENTS=requirements/oldest.txt PYTHON='$(PYTHON)' \
+	$(MAKE) test $(OLDEST) \
 		ARGS='-k "not on_numpy and not cupy and not nvrtc" $(call ignore,$(LONG_RUNS) $(WITHOUT_TORCH)) $(ARGS)'
+	$(MAKE) test $(OLDEST) $(MOCK) ARGS='tests/gpu/test_graphs.py $(ARGS)'
 
 # Its Triton is `make test`'s, and `make test-mock` runs its ranks.
 test-newest:
@@ -55,8 +58,7 @@ test-newest:
 		$(call ignore,frontends/test_distributed.py) $(ARGS)'
 
 test-mock:
-	$(MAKE) test $(NEWEST) UNDER='-m tests.support.cudamock' \
-		ARGS='tests/gpu tests/frontends/test_distributed.py $(ARGS)'
+	$(MAKE) test $(NEWEST) $(MOCK) ARGS='tests/gpu tests/frontends/test_distributed.py $(ARGS)'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -282,8 +282,9 @@ def test_what_a_graph_keeps_goes_with_it_or_with_the_optimizer(gpu_target, end):
         del optimizer
     if end == "reset":
         replay.__self__.reset()
-    else:
-        del replay
+        gc.collect()
+        assert memory() is None
+    del replay
     gc.collect()
     torch.cuda.empty_cache()
     assert memory() is None and torch.cuda.memory_reserved() <= reserved
