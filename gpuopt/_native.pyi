@@ -35,11 +35,7 @@ class Binder(Tables):
         weight: int,
         state: int,
         deferred: bool,
-        product_key: str | None,
-        master_key: str | None,
-        slot_keys: tuple[str, ...],
-        scale_keys: tuple[str, ...],
-        plain_keys: tuple[str, ...],
+        arrays: tuple[tuple[int, str, str | None], ...],
     ) -> None: ...
     def read(self, params: list[Any], grads: list[Any], states: list[Any]) -> list[int]: ...
 

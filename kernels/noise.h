@@ -45,7 +45,8 @@ GPUOPT_CONSTEXPR U noise(U drawn, int value) {
   return drawn * (value == 0   ? 0xC2B2AE35u
                   : value == 1 ? 1u
                   : value == 2 ? 0x846CA68Bu
-                               : 0x27D4EB2Fu);
+                  : value == 3 ? 0x27D4EB2Fu
+                               : 0x165667B1u);
 }
 
 }  // namespace gpuopt

@@ -129,20 +129,20 @@ const char* check_grad(const Tensor& t, i64 count) {
 
 const char* check_state(const Tensor& t, i64 count) {
   const Device device = t.weight.device;
-  const bool whole = t.count.dtype == Dtype::kInt32 || t.count.dtype == Dtype::kInt64;
-  if (!is_one_number(t.count, device) || !(whole || t.count.dtype <= Dtype::kFloat32))
+  const View &step = t.arrays[kCount], &product = t.arrays[kProduct], &master = t.arrays[kMaster];
+  const bool whole = step.dtype == Dtype::kInt32 || step.dtype == Dtype::kInt64;
+  if (!is_one_number(step, device) || !(whole || step.dtype <= Dtype::kFloat32))
     return "its step count is not one writable number on its device";
   if (traits_of(t).has_product &&
-      !(is_one_number(t.product, device) && t.product.dtype <= Dtype::kFloat32))
+      !(is_one_number(product, device) && product.dtype <= Dtype::kFloat32))
     return "its mu_product is not one writable float on its device";
 
   if (t.has_master) {
     const bool fits = t.weight.dtype == Dtype::kBfloat16
-                          ? holds_low_bits(t.master, t.weight, count)
-                          : t.weight.dtype == Dtype::kFloat16 &&
-                                t.master.dtype == Dtype::kFloat32 &&
-                                pairs_with(t.master, t.weight, count);
-    if (!fits || !is_writable(t.master, device, count)) return "its master weights do not fit it";
+                          ? holds_low_bits(master, t.weight, count)
+                          : t.weight.dtype == Dtype::kFloat16 && master.dtype == Dtype::kFloat32 &&
+                                pairs_with(master, t.weight, count);
+    if (!fits || !is_writable(master, device, count)) return "its master weights do not fit it";
   }
 
   const Traits& traits = traits_of(t);
@@ -153,13 +153,13 @@ const char* check_state(const Tensor& t, i64 count) {
   if (!follows_weight && !accepts_state(traits.narrowest_state, t.state))
     return "its rule does not accept this state format";
   for (int k = 0; k < traits.slots; ++k) {
-    const View& slot = t.slots[k];
+    const View& slot = t.arrays[kSlots + k];
     if (!is_writable(slot, device, count))
       return "its state is null, misaligned, read-only or on another device";
     if (slot.dtype != t.state || !pairs_with(slot, t.weight, count))
       return "its state has another dtype, shape or layout";
     if (t.state != Dtype::kUint8) continue;
-    const View& scales = t.scales[k];
+    const View& scales = t.arrays[kScales + k];
     if (scales.dtype != Dtype::kUint8 || !is_writable(scales, device, count) ||
         element_count(scales) != (count + kScaleBlock - 1) / kScaleBlock ||
         (count && !holds_scales(scales, t.weight)))
@@ -192,10 +192,11 @@ Variant variant_of(const Tensor& t) {
 
 u32 alignment_flags(const Row& row, const Variant& v) {
   const i64 n = vector_elements(v);
-  const bool written =
-      is_multiple(row.weight, n * bytes_of(v.weight)) &&
-      (!v.master || is_multiple(row.master, n * master_bytes(v))) &&
-      is_multiple(row.slots[0] | row.slots[1] | row.slots[2], n * bytes_of(v.state));
+  i64 slots = 0;
+  for (const i64 address : row.slots) slots |= address;
+  const bool written = is_multiple(row.weight, n * bytes_of(v.weight)) &&
+                       (!v.master || is_multiple(row.master, n * master_bytes(v))) &&
+                       is_multiple(slots, n * bytes_of(v.state));
   return (written ? Row::kWrittenAligned : 0u) |
          (is_multiple(row.grad, n * bytes_of(v.grad)) ? Row::kGradAligned : 0u);
 }
@@ -277,15 +278,16 @@ const char* Planner::add(const Tensor& t, i32 id) {
   Row row{};
   row.size = count * reals;
   row.weight = writes(t.weight, row.size * bytes_of(variant.weight));
-  row.count = writes(t.count, bytes_of(t.count.dtype));
+  row.count = writes(t.arrays[kCount], bytes_of(t.arrays[kCount].dtype));
   if (traits_of(t).has_product) {
-    row.product = writes(t.product, bytes_of(t.product.dtype));
-    row.product_dtype = t.product.dtype;
+    row.product = writes(t.arrays[kProduct], bytes_of(t.arrays[kProduct].dtype));
+    row.product_dtype = t.arrays[kProduct].dtype;
   }
-  if (t.has_master) row.master = writes(t.master, row.size * master_bytes(variant));
+  if (t.has_master) row.master = writes(t.arrays[kMaster], row.size * master_bytes(variant));
   for (int k = 0; k < variant.slots; ++k) {
-    row.slots[k] = writes(t.slots[k], row.size * bytes_of(variant.state));
-    if (t.state == Dtype::kUint8) row.scales[k] = writes(t.scales[k], element_count(t.scales[k]));
+    row.slots[k] = writes(t.arrays[kSlots + k], row.size * bytes_of(variant.state));
+    if (t.state == Dtype::kUint8)
+      row.scales[k] = writes(t.arrays[kScales + k], element_count(t.arrays[kScales + k]));
   }
   row.grad = t.grad.address;
   if (const i64 bytes = element_count(t.grad) * bytes_of(t.grad.dtype))
@@ -300,7 +302,7 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.group = t.group;
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
-  row.count_dtype = t.count.dtype;
+  row.count_dtype = t.arrays[kCount].dtype;
   rows_for(t.weight.device, variant, t.deferred).push_back(row);
   if (t.deferred) deferred_.push_back({id, t.weight.device, variant, row});
   return nullptr;

@@ -27,6 +27,16 @@ struct View {
   i64 stride_bytes = 1;  // Bytes per unit of `strides`.
 };
 
+// A tensor's arrays of state by number. Slot k is kSlots + k, and its scales are kScales + k.
+enum Field {
+  kCount,
+  kProduct,
+  kMaster,
+  kSlots,
+  kScales = kSlots + kMaxSlots,
+  kFields = kScales + kMaxScaledSlots
+};
+
 struct Tensor {
   i32 formula = 0;
   Dtype state{};  // The format that the slots must have.
@@ -36,7 +46,7 @@ struct Tensor {
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
-  View weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots], count, product, keys;
+  View weight, grad, keys, arrays[kFields];
 };
 
 // The tensors of one launch.

@@ -58,8 +58,8 @@ enum class Traversal : i32 { kDense, kTouchedRows, kEveryRow };
 // What a slot's 8-bit codes mean. Fine codes are signed too.
 enum Coding { kNonNegative, kSigned, kFine };
 
-constexpr int kMaxSlots = 3;
-constexpr int kMaxScaledSlots = 2;  // No formula with three slots accepts 8-bit state.
+constexpr int kMaxSlots = 4;
+constexpr int kMaxScaledSlots = 2;  // No formula with more slots accepts 8-bit state.
 constexpr int kScaleBlock = 32;
 constexpr int kMaxNumbers = 5;
 constexpr int kOwnCoefficients = 8;

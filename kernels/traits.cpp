@@ -14,7 +14,7 @@ static std::vector<Traits> traits_of(formulas::List<F...>) {
   static_assert(((F::kSlots <= (F::accepts(Dtype::kUint8) ? kMaxScaledSlots : kMaxSlots)) && ...));
   return {{F::kName,
            F::kSlots,
-           {F::coding(0), F::coding(1), F::coding(2)},
+           {F::coding(0), F::coding(1), F::coding(2), F::coding(3)},
            F::kNarrowestState,
            F::kSparse,
            F::kHasProduct}...};

@@ -93,8 +93,9 @@ class Admitted:
     def stage(self, *, grad_is_aliased: bool) -> None:
         """Replaces each array that does not lie in the parameter's order by a copy that does."""
         param = self.param
+        numbers = [array.key for array in param.state_arrays if array.is_number]
         for key, view in self.views.items():
-            if key in param.scalar_keys():
+            if key in numbers:
                 continue
             if not _lies_in(view, param.order_of(view.shape, self.order)):
                 copy = param.copy_of(self.written[key], view.dtype, self.order)

@@ -8,11 +8,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from gpuopt.arrays import Array, Shape
+from gpuopt.arrays import Array
 from gpuopt.backends import formulas
-from gpuopt.spec import encodings, table
+from gpuopt.spec import table
 from gpuopt.state.entry import Entry
-from gpuopt.state.numbers import COUNT_DTYPE
 from gpuopt.state.parameter import Parameter
 
 
@@ -24,11 +23,7 @@ def binding_of(param: Parameter) -> tuple[Any, ...]:
         table.dtype_code(format.weight),
         table.dtype_code(format.state_storage),
         rule.by_matrix,
-        rule.formula.product,
-        format.master_key,
-        format.slot_keys(rule),
-        format.scale_keys(rule),
-        tuple(slot.key for slot in rule.slots),
+        tuple((array.field, array.key, array.plain_key) for array in param.state_arrays),
     )
 
 
@@ -36,15 +31,14 @@ class Template:
     def __init__(self, param: Parameter) -> None:
         self.binding = binding_of(param)
         library, device = param.library, param.view.device
-        arrays: list[tuple[str, Shape, str]] = [(k, (), COUNT_DTYPE) for k in param.scalar_keys()]
-        arrays += [(buffer.key, shape, buffer.dtype) for buffer, shape in param.buffers()]
-        fills = encodings.first_values(param.rule, param.format)
-        self.makers: dict[str, Callable[[], Array]] = {
-            key: functools.partial(library.full, shape, fills[key], dtype, device)
-            if key in fills
-            else library.zeros_maker(shape, dtype, device)
-            for key, shape, dtype in arrays
-        }
+        self.makers: dict[str, Callable[[], Array]] = {}
+        for array in param.state_arrays:
+            shape, value, dtype = param.shapes_of(array)[1], array.first_value, array.dtype
+            self.makers[array.key] = (
+                functools.partial(library.full, shape, value, dtype, device)
+                if value
+                else library.zeros_maker(shape, dtype, device)
+            )
 
     def fresh_entry(self) -> Entry:
         return {key: make() for key, make in self.makers.items()}

@@ -12,6 +12,7 @@ from gpuopt.dispatch.runner import Runner, Unverified, global_norm
 from gpuopt.dispatch.variants import rules_for_every_loop
 from gpuopt.options import Options
 from gpuopt.spec import formats
+from gpuopt.spec.state import COUNT
 from gpuopt.spec.table import Variant
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry
@@ -97,9 +98,8 @@ def _one_step(
         saved = {key: rng.uniform(*span, shape).astype(np.float32) for key, span in ranges.items()}
         for slot in rule.slots:
             saved[slot.key][:, _IDLE_COLUMN] = 0 if slot.signed else 1e-40
-        if key := rule.formula.product:
-            saved[key] = np.array(0.5)
-        entries.append(fit_entry(params[-1], {"step": count, **saved}))
+        numbers = {array.key: 0.5 for array in params[-1].state_arrays if array.is_number}
+        entries.append(fit_entry(params[-1], {**numbers, COUNT.key: count, **saved}))
         if variant.master:
             master.write_masters(
                 params[-1:], entries[-1:], [rng.standard_normal(shape)], lambda _: entries[-1]

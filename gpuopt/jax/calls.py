@@ -37,8 +37,8 @@ class Leaf(NamedTuple):
     position: int
     rule: Rule
     grad: jax.Array
-    written: list[jax.Array | Place]  # The weights, slots, scales, master and product.
-    layout: tuple[int, int, bool, bool]  # How many slots and scales; any master and product.
+    written: list[jax.Array | Place]  # The weights, then the state,
+    fields: list[int]  # whose arrays are these fields of a row.
 
 
 def _calls(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
@@ -130,14 +130,18 @@ def update(
             input_output_aliases={len(read) + k: 1 + k for k in range(len(aliased))},
             vmap_method="sequential",
         )
-        layout = [(leaf.position, used.index(group), *leaf.layout) for leaf, group in part]
+        layout = [
+            number
+            for leaf, group in part
+            for number in (leaf.position, used.index(group), len(leaf.fields), *leaf.fields)
+        ]
         _, *results = call(
             *read,
             *aliased,
             groups=np.concatenate([groups[group].words for group in used]),
             max_grad_norm=np.float64(options.max_grad_norm or 0),
             seed=np.uint64(options.seed),
-            leaves=np.array(layout, np.int32).reshape(-1),
+            leaves=np.array(layout, np.int32),
             places=np.array(places, np.int64).reshape(-1),
         )
         counts, flat = results[0], flat | {name: results[k] for name, k in index_of.items()}

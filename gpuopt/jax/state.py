@@ -16,8 +16,9 @@ from gpuopt.jax.packing import Packed
 from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import encodings, formats
-from gpuopt.spec.formats import Buffer, Format
+from gpuopt.spec.formats import Format
 from gpuopt.spec.rule import Rule, check_one_pass, is_schedule
+from gpuopt.spec.state import COUNT, StateArray, state_arrays
 from gpuopt.trees import Tree
 
 
@@ -85,10 +86,11 @@ def format_of(rule: Rule, param: Any, options: Options, blocks: bool) -> Format:
     )
 
 
-def buffers_of(rule: Rule, format: Format, shape: tuple[int, ...]) -> list[Buffer]:
-    key = rule.formula.product
-    product = [Buffer(key, jnp.result_type(float).name, ())] if key else []
-    return [*format.buffers(rule, shape), *product]
+def entry_arrays(rule: Rule, format: Format) -> list[StateArray]:
+    """All leaves' counts are one array, and other numbers take JAX's float."""
+    own = [array for array in state_arrays(rule, format) if array is not COUNT]
+    numbers = [a._replace(dtype=jnp.result_type(float).name) for a in own if a.is_number]
+    return [array for array in own if not array.is_number] + numbers
 
 
 def _buffer_spec(param_spec: PartitionSpec, ndim: int) -> PartitionSpec:
@@ -112,26 +114,21 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
     sharding, spec = _placement(param)
     blocks = formats.holds_blocks(param.shape, sharded=is_sharded(param))
     format = format_of(rule, param, options, blocks)
-    fills = encodings.first_values(rule, format)
     entry = {}
-    for key, dtype, shape in buffers_of(rule, format, param.shape):
+    for array in entry_arrays(rule, format):
+        shape, value, dtype = array.shape(param.shape, format), array.first_value, array.dtype
         place = (
             sharding.update(spec=_buffer_spec(spec, len(shape)))
             if isinstance(sharding, NamedSharding)
             else sharding
         )
-        if isinstance(param, jax.core.Tracer) and key == rule.formula.product:
-            # Equal on all shards, which `full_like` would mark as varying.
-            entry[key] = jnp.ones(shape, dtype, device=place if any(spec) else None)
-        elif isinstance(param, jax.core.Tracer):
-            # Only explicit mesh axes show in a tracer's type.
-            entry[key] = jnp.full_like(
-                param, fills.get(key, 0), dtype, shape, device=place if any(spec) else None
-            )
-        else:
-            entry[key] = jnp.full(
-                shape, fills.get(key, 0), dtype, device=place if param.committed else None
-            )
+        if not isinstance(param, jax.core.Tracer):
+            fresh = jnp.full(shape, value, dtype, device=place if param.committed else None)
+        elif array.is_number:  # Equal on all shards, which `full_like` would mark as varying.
+            fresh = jnp.full(shape, value, dtype, device=place if any(spec) else None)
+        else:  # Only explicit mesh axes show in a tracer's type.
+            fresh = jnp.full_like(param, value, dtype, shape, device=place if any(spec) else None)
+        entry[array.key] = fresh
     return entry
 
 

@@ -15,9 +15,9 @@ from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.jax.state import (
     ScheduledState,
     State,
-    buffers_of,
     check_options,
     counting_steps,
+    entry_arrays,
     format_of,
     has_schedule,
     is_sharded,
@@ -27,16 +27,18 @@ from gpuopt.jax.state import (
 )
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
-from gpuopt.spec.formats import EIGHT_BIT, Buffer
+from gpuopt.spec.formats import EIGHT_BIT, Format
 from gpuopt.spec.rule import Rule
+from gpuopt.spec.state import StateArray
 from gpuopt.trees import Tree
 
 
 def _check_entry(
-    buffers: list[Buffer], entry: dict[str, Any], param: jax.Array, in_8bit: bool
+    declared: list[StateArray], entry: dict[str, Any], param: jax.Array, format: Format
 ) -> None:
     found = {key: (array.dtype.name, array.shape) for key, array in entry.items()}
-    needed = {key: (dtype, shape) for key, dtype, shape in buffers}
+    needed = {array.key: (array.dtype, array.shape(param.shape, format)) for array in declared}
+    in_8bit = format.state == EIGHT_BIT
     row = math.prod(param.shape[1:]) if param.ndim > 1 else param.size
     if in_8bit and varying_axes(param) and (found != needed or row % formats.SCALE_BLOCK):
         raise ArrayValueError(
@@ -61,8 +63,8 @@ def _leaf(
     format = format_of(
         rule, param, options, blocks=any(formats.codes_key(slot) in entry for slot in rule.slots)
     )
-    buffers = buffers_of(rule, format, param.shape)
-    _check_entry(buffers, entry, param, format.state == EIGHT_BIT)
+    declared = entry_arrays(rule, format)
+    _check_entry(declared, entry, param, format)
     grad = jnp.asarray(grad)
     if grad.shape != param.shape:
         raise ArrayValueError(
@@ -77,14 +79,8 @@ def _leaf(
         )
     if missing := varying_axes(param) - varying_axes(grad):
         grad = jax.lax.pcast(grad, tuple(missing), to="varying")
-    keys = [buffer.key for buffer in buffers]
-    layout = (
-        len(rule.slots),
-        len(format.scale_keys(rule)),
-        format.master,
-        bool(rule.formula.product),
-    )
-    return calls.Leaf(position, rule, grad, [param, *(entry[key] for key in keys)], layout), keys
+    keys, fields = [array.key for array in declared], [array.field for array in declared]
+    return calls.Leaf(position, rule, grad, [param, *(entry[key] for key in keys)], fields), keys
 
 
 def _spread_none(grad: Any, params: Tree) -> Any:

@@ -24,6 +24,7 @@ from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
+from gpuopt.spec.state import COUNT
 from gpuopt.state.entry import Entry, finish_loading, load_entry
 from gpuopt.state.fetching import with_host_copies
 from gpuopt.state.parameter import Parameter
@@ -202,8 +203,10 @@ def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> E
         exported = {"step": int(step)}
     else:
         exported = {"step": torch.tensor(float(step), dtype=torch.float32, device="cpu")}
-    if key := param.rule.formula.product:
-        exported[key] = torch.tensor(float(entry.get(key, 1)), dtype=torch.float64, device="cpu")
+    for array in param.state_arrays:
+        if array.is_number and array is not COUNT:
+            number = entry.get(array.key, array.first_value)
+            exported[array.key] = torch.tensor(float(number), dtype=torch.float64, device="cpu")
     dtype = "float32" if param.view.dtype in formats.HALF_WIDTH else param.view.dtype
     # Momentum that is switched off keeps its buffer for when it resumes.
     for slot in dict.fromkeys((*param.rule.slots, *param.rule.optional_slots)):

@@ -103,8 +103,9 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):  # type: ignore[override]
         """Creates the sums now and moves them to shared memory, for Hogwild training."""
         for param in groups.parameters(self.rule_type, self._reconciled_groups()).values():
             entry = self.state[param.array] = fit_entry(param, self.state.get(param.array, {}))
-            for buffer, _ in param.buffers():
-                entry[buffer.key].share_memory_()
+            for array in param.state_arrays:
+                if not array.is_number:
+                    entry[array.key].share_memory_()
 
 
 class Adadelta(FusedOptimizer, torch.optim.Adadelta):

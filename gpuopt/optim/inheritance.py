@@ -9,8 +9,8 @@ from gpuopt.optim.checkpoints import DEFAULT_SEED
 from gpuopt.options import FORMAT_KEYS
 from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.rule import Rule
+from gpuopt.spec.state import NUMBER_DTYPE
 from gpuopt.state.inherited import Held, inherited_keywords
-from gpuopt.state.numbers import COUNT_DTYPE
 
 
 def _is_asked_to_preserve() -> bool:
@@ -28,7 +28,7 @@ def _entries_of(group: Mapping[str, Any], state: Mapping[Any, Any]) -> list[Mapp
 
 
 def _is_ours(saved: Mapping[str, Any], entries: Sequence[Mapping[str, Any]]) -> bool:
-    has_our_counts = any(dtype_name_of(entry.get("step")) == COUNT_DTYPE for entry in entries)
+    has_our_counts = any(dtype_name_of(entry.get("step")) == NUMBER_DTYPE for entry in entries)
     return has_our_counts or any(key in saved for key in ("seed", DEFAULT_SEED, *FORMAT_KEYS))
 
 

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gpuopt.spec import formats
-from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, Format, numpy_dtype
-from gpuopt.spec.rule import Coding, Rule
+from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY, SCALE_BLOCK, numpy_dtype
+from gpuopt.spec.rule import Coding
 
 Floats = NDArray[np.float32]
 Words = NDArray[np.uint32]
@@ -19,7 +18,7 @@ HALFWAY = np.array(1 << 31, np.uint32)
 
 _WORD = 0xFFFFFFFF
 _INDEX_STRIDE, _WEIGHT_STRIDE = 0x9E3779B1, 0x85EBCA6B
-_NOISE_MULTIPLIERS = (0xC2B2AE35, 1, 0x846CA68B, 0x27D4EB2F)
+_NOISE_MULTIPLIERS = (0xC2B2AE35, 1, 0x846CA68B, 0x27D4EB2F, 0x165667B1)
 _INFINITE_CODE, _NAN_CODE = 0xF8, 0xFF
 _LARGEST_IN_8BIT = 1.875 * 2.0**126
 _SMALLEST_SCALE = 16
@@ -173,16 +172,3 @@ def decode_blocks(codes: Bytes, scales: Bytes, coding: Coding, block_dim: int | 
         return decode_8bit(codes.reshape(-1), scales.reshape(-1), coding).reshape(codes.shape)
     codes, scales = (np.moveaxis(x, block_dim, -1) for x in (codes, scales))
     return np.moveaxis(decode_blocks(codes, scales, coding, None), -1, block_dim)
-
-
-def first_values(rule: Rule, format: Format) -> dict[str, complex]:
-    """By key, what fills the arrays of fresh state that do not start at zero."""
-    fills: dict[str, complex] = {rule.formula.product: 1} if rule.formula.product else {}
-    for slot in rule.slots:
-        value = slot.first_value
-        if value and format.state == formats.EIGHT_BIT:
-            code, scale = encode_8bit(np.array([value], np.float32), slot.coding, HALFWAY)
-            fills |= {formats.codes_key(slot): code.item(), formats.scales_key(slot): scale.item()}
-        elif value:
-            fills[slot.key] = complex(value, value) if format.weight in formats.COMPLEX else value
-    return fills

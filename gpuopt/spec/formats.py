@@ -56,14 +56,6 @@ def scales_key(slot: Slot) -> str:
     return f"{slot.key}_scales"
 
 
-class Buffer(NamedTuple):
-    """One array of a parameter's state."""
-
-    key: str
-    dtype: str
-    shape: tuple[int, ...]
-
-
 class Format(NamedTuple):
     weight: str
     state: str
@@ -79,23 +71,6 @@ class Format(NamedTuple):
         if not self.master:
             return None
         return LOW_BITS_KEY if self.weight == "bfloat16" else MASTER_COPY_KEY
-
-    def slot_keys(self, rule: Rule) -> tuple[str, ...]:
-        return tuple(codes_key(s) if self.state == EIGHT_BIT else s.key for s in rule.slots)
-
-    def scale_keys(self, rule: Rule) -> tuple[str, ...]:
-        return tuple(map(scales_key, rule.slots)) if self.state == EIGHT_BIT else ()
-
-    def buffers(self, rule: Rule, shape: tuple[int, ...]) -> list[Buffer]:
-        """Every array but the step count."""
-        found = [Buffer(key, self.state_storage, shape) for key in self.slot_keys(rule)]
-        scales = scales_shape(shape, self.block_dim)
-        found += [Buffer(key, "uint8", scales) for key in self.scale_keys(rule)]
-        if self.master_key == LOW_BITS_KEY:
-            found.append(Buffer(LOW_BITS_KEY, "uint8", (*shape, 2)))
-        elif self.master_key:
-            found.append(Buffer(MASTER_COPY_KEY, "float32", shape))
-        return found
 
 
 def scales_shape(shape: tuple[int, ...], block_dim: int | None = None) -> tuple[int, ...]:

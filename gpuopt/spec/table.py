@@ -13,6 +13,7 @@ DTYPES = (
     *("int32", "int64", "complex64", "complex128", "other"),
 )
 NUMBER_DTYPES = ("float64", "float32", "int32", "int64")
+MAX_SLOTS, MAX_SCALED_SLOTS = 4, 2
 MAX_NUMBERS = 5  # A formula's own hyperparameters.
 SHARED_COEFFICIENTS, OWN_COEFFICIENTS = 4, 8
 
@@ -21,13 +22,23 @@ def dtype_code(name: str) -> int:
     return DTYPES.index(name if name in DTYPES else "other")
 
 
+class Field(enum.IntEnum):
+    """A tensor's arrays of state by number. Slot k is SLOTS + k, and its scales SCALES + k."""
+
+    COUNT = 0
+    PRODUCT = 1
+    MASTER = 2
+    SLOTS = 3
+    SCALES = SLOTS + MAX_SLOTS
+
+
 class Row(ctypes.Structure):
     _fields_ = (
         ("weight", c_int64),
         ("grad", c_int64),
         ("master", c_int64),
-        ("slots", c_int64 * 3),
-        ("scales", c_int64 * 2),
+        ("slots", c_int64 * MAX_SLOTS),
+        ("scales", c_int64 * MAX_SCALED_SLOTS),
         ("count", c_int64),
         ("product", c_int64),
         ("size", c_int64),

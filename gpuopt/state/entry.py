@@ -14,7 +14,8 @@ from gpuopt.rules import SGD
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
 from gpuopt.spec.rule import Slot
-from gpuopt.state.numbers import fit_count, fit_product
+from gpuopt.spec.state import StateArray
+from gpuopt.state.numbers import fit_number
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import checked_part, has_slot, scales_shape_in, slot_values
 
@@ -30,34 +31,38 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
     for slot in param.rule.slots:
         owned |= {slot.key, formats.codes_key(slot), formats.scales_key(slot)}
     entry = {key: value for key, value in old.items() if key not in owned}
-    entry["step"] = fit_count(param, old, copy)
-    if key := param.rule.formula.product:
-        entry[key] = fit_product(param, old, key, copy)
+    for array in param.state_arrays:
+        if array.is_number:
+            entry[array.key] = fit_number(param, old, array, copy)
     if not copy:
         _check_no_underflow(param, old)
     converted = _converted_slots(param, old)
-    first_values = encodings.first_values(param.rule, param.format)
-    for buffer, local_shape in param.buffers():
-        if buffer.key in converted:
-            local = _fitted_copy(param, converted[buffer.key].reshape(local_shape), buffer.dtype)
-        elif old.get(buffer.key) is None:
-            local = param.full(local_shape, first_values.get(buffer.key, 0), buffer.dtype)
-        else:
-            value = old[buffer.key]
-            local, view = checked_part(
-                param, buffer.key, value, buffer.shape, buffer.dtype == "uint8"
-            )
-            same_kind = arrays.library_of(value) is arrays.library_of(param.array)
-            usable = view.writable and (view.dtype, view.device) == (
-                buffer.dtype,
-                param.view.device,
-            )
-            if usable and same_kind and not copy and _is_stored_part(local, value):
-                entry[buffer.key] = value
-                continue
-            local = _fitted_copy(param, local, buffer.dtype)
-        entry[buffer.key] = param.spread(local, buffer.shape)
+    for array in param.state_arrays:
+        if not array.is_number:
+            entry[array.key] = _fit_array(param, array, old, converted, copy)
     return entry
+
+
+def _fit_array(
+    param: Parameter,
+    array: StateArray,
+    old: Mapping[str, Any],
+    converted: Mapping[str, NDArray[Any]],
+    copy: bool,
+) -> Array:
+    shape, local_shape = param.shapes_of(array)
+    if array.key in converted:
+        local = _fitted_copy(param, converted[array.key].reshape(local_shape), array.dtype)
+    elif (value := old.get(array.key)) is None:
+        local = param.full(local_shape, array.first_value, array.dtype)
+    else:
+        local, view = checked_part(param, array.key, value, shape, array.dtype == "uint8")
+        same_kind = arrays.library_of(value) is arrays.library_of(param.array)
+        usable = view.writable and (view.dtype, view.device) == (array.dtype, param.view.device)
+        if usable and same_kind and not copy and _is_stored_part(local, value):
+            return value
+        local = _fitted_copy(param, local, array.dtype)
+    return param.spread(local, shape)
 
 
 def load_entry(

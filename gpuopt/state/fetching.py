@@ -17,7 +17,7 @@ Wanted: TypeAlias = tuple[Any, list[str]]  # An entry, and the keys to fetch.
 
 def _read_on_host(param: Parameter, entry: Mapping[str, Any], *, loading: bool) -> Iterator[str]:
     if loading:  # To be checked.
-        yield from param.scalar_keys()
+        yield from (array.key for array in param.state_arrays if array.is_number)
     recoded = any(needs_coding(param, entry, slot) for slot in param.rule.slots)
     byte_keys = [formats.LOW_BITS_KEY]
     for slot in param.rule.slots:

@@ -11,6 +11,7 @@ from gpuopt.arrays import Array
 from gpuopt.arrays.overlap import may_be_overwritten
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY
+from gpuopt.spec.table import Field
 from gpuopt.state.entry import Entry, fit_entry, replace_entry
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import checked_part, host_part
@@ -25,11 +26,12 @@ def read_master(param: Parameter, entry: Mapping[str, Any]) -> Array:
     """A copy of the weights that the next step starts from, in float32 or wider."""
     if param.view.dtype not in formats.HALF_WIDTH:
         return param.spread(param.copy_of(param.local, param.view.dtype), param.shape)
-    values, key = param.local, param.format.master_key
-    if key is not None and key in entry:
-        buffer, _ = param.buffers()[-1]
-        kept = host_part(param, entry, key, buffer.shape, as_bytes=key == LOW_BITS_KEY)
-        values = encodings.master_values(arrays.to_numpy(values), {key: kept})
+    values = param.local
+    for array in param.state_arrays:
+        if array.field == Field.MASTER and array.key in entry:
+            shape, _ = param.shapes_of(array)
+            kept = host_part(param, entry, array.key, shape, as_bytes=array.dtype == "uint8")
+            values = encodings.master_values(arrays.to_numpy(values), {array.key: kept})
     return param.spread(param.copy_of(values, "float32"), param.shape)
 
 

@@ -7,43 +7,31 @@ from typing import Any
 from gpuopt import arrays
 from gpuopt.arrays import Array
 from gpuopt.errors import ArrayValueError, Naming
+from gpuopt.spec.state import COUNT, StateArray
 from gpuopt.spec.table import NUMBER_DTYPES
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import has_slot
 
-# float32, which torch uses, stops counting at 2**24.
-COUNT_DTYPE = "float64"
 
-
-def fit_count(param: Parameter, old: Mapping[str, Any], copy: bool) -> Array:
-    count = old.get("step")
+def fit_number(param: Parameter, old: Mapping[str, Any], array: StateArray, copy: bool) -> Array:
+    number, is_count = old.get(array.key), array is COUNT
     started = any(has_slot(old, slot) for slot in param.rule.slots)
-    if param.rule.slots and not started:
-        count = None  # Bias corrections and momentum's undamped first step count from here.
-    elif started and count is None:
+    if started and number is None:
         if param.rule.needs_count:
-            raise ValueError(f"the state of {param.name} has no 'step'")
-        count = 1
-    if count is None:
-        return param.full((), 0, COUNT_DTYPE)
-    if _is_usable_number(param, "step", count, NUMBER_DTYPES) and not copy:
-        return count
-    value = _host_number(count)
-    if not (0 <= value < 2**53 and value.is_integer()):
+            raise ValueError(f"the state of {param.name} has no {array.key!r}")
+        number = 1
+    # Bias corrections and momentum's undamped first step count from when the slots are made.
+    elif number is None or (param.rule.slots and not started):
+        return param.full((), array.first_value, array.dtype)
+    dtypes = NUMBER_DTYPES if is_count else ("float64", "float32")
+    if _is_usable_number(param, array.key, number, dtypes) and not copy:
+        return number
+    value = _host_number(number)
+    if is_count and not (0 <= value < 2**53 and value.is_integer()):
         raise ValueError(
-            f"state 'step' of {param.name} is {value}, but must be a whole number from 0"
+            f"state {array.key!r} of {param.name} is {value}, but must be a whole number from 0"
         )
-    return param.full((), value, COUNT_DTYPE)
-
-
-def fit_product(param: Parameter, old: Mapping[str, Any], key: str, copy: bool) -> Array:
-    if not any(has_slot(old, slot) for slot in param.rule.slots):
-        return param.full((), 1, COUNT_DTYPE)
-    if old.get(key) is None:
-        raise ValueError(f"the state of {param.name} has no {key!r}")
-    if _is_usable_number(param, key, old[key], ("float64", "float32")) and not copy:
-        return old[key]
-    return param.full((), _host_number(old[key]), COUNT_DTYPE)
+    return param.full((), value, array.dtype)
 
 
 def _is_usable_number(param: Parameter, key: str, number: Any, dtypes: tuple[str, ...]) -> bool:

@@ -6,8 +6,8 @@ from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
 from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.spec import formats
-from gpuopt.spec.formats import Buffer
 from gpuopt.spec.rule import Number, Rule
+from gpuopt.spec.state import StateArray, state_arrays
 
 
 class Group(NamedTuple):
@@ -77,19 +77,16 @@ class Parameter:
         """All ranks' parts of an array that is spread like the parameter."""
         return self._owner.whole(self.spread(local, self.shape))
 
-    def buffers(self) -> list[tuple[Buffer, Shape]]:
-        """Each array of state, with its shape on this rank."""
-        local = self.format.buffers(self.rule, self.view.shape)
-        whole = self.format.buffers(self.rule, self.shape)
-        return [(buffer, part.shape) for buffer, part in zip(whole, local, strict=True)]
+    @property
+    def state_arrays(self) -> tuple[StateArray, ...]:
+        return state_arrays(self.rule, self.format)
 
-    def state_keys(self) -> tuple[str, ...]:
-        """Of all the arrays in its entry that a step writes."""
-        return *self.scalar_keys(), *(buffer.key for buffer, _ in self.buffers())
+    def state_keys(self) -> list[str]:
+        return [array.key for array in self.state_arrays]
 
-    def scalar_keys(self) -> tuple[str, ...]:
-        """Of the state that is one number."""
-        return ("step", product) if (product := self.rule.formula.product) else ("step",)
+    def shapes_of(self, array: StateArray) -> tuple[Shape, Shape]:
+        """Over all ranks, and on this one."""
+        return array.shape(self.shape, self.format), array.shape(self.view.shape, self.format)
 
     def order_of(self, shape: Shape, order: Shape | None = None) -> Shape:
         """The memory order of a local array: low bits add a dimension, and scales follow blocks."""

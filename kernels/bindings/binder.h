@@ -18,13 +18,13 @@ constexpr size_t kAhead = 3;  // Tensors to prefetch ahead.
 // What Python decided about one parameter, which holds until its arrays stop fitting it.
 struct Binding {
   bool bound = false, sparse = false, deferred = false;
-  i32 formula = 0, slots = 0;
+  i32 formula = 0;
   Dtype weight{}, state{};
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
-  nb::object product_key, master_key, slot_keys[kMaxSlots], scale_keys[kMaxScaledSlots];
-  nb::object plain_keys[kMaxScaledSlots];  // Under these, a user replaces 8-bit state.
+  nb::object keys[kFields];        // Null for an array that it lacks.
+  nb::object plain_keys[kFields];  // Under these, a user replaces 8-bit state.
 };
 
 class Binder : public Tables {
@@ -36,17 +36,17 @@ class Binder : public Tables {
 
   void forget() { bindings_.clear(); }
 
+  // Each of `arrays` is (field, key, plain key or None), from gpuopt/spec/state.py.
   void bind(size_t position, bool sparse, i32 group, u32 seed, double norm_weight, i32 formula,
-            int weight, int state, bool deferred, nb::object product_key, nb::object master_key,
-            nb::tuple slot_keys, nb::tuple scale_keys, nb::tuple plain_keys) {
+            int weight, int state, bool deferred, nb::tuple arrays) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
-    Binding b{true,          sparse,       deferred, formula, all_traits().at(formula).slots,
-              Dtype(weight), Dtype(state), group,    seed,    norm_weight,
-              product_key,   master_key,   {},       {},      {}};
-    for (int k = 0; k < b.slots; ++k) {
-      b.slot_keys[k] = slot_keys[k];
-      if (b.state == Dtype::kUint8 && k < kMaxScaledSlots)
-        b.scale_keys[k] = scale_keys[k], b.plain_keys[k] = plain_keys[k];
+    Binding b{true, sparse,      deferred, formula, Dtype(weight), Dtype(state), group,
+              seed, norm_weight, {},       {}};
+    for (const nb::handle array : arrays) {
+      const size_t field = nb::cast<size_t>(array[0]);
+      if (field >= kFields) throw nb::value_error("a row has no such field");
+      b.keys[field] = array[1];
+      if (!array[2].is_none()) b.plain_keys[field] = array[2];
     }
     bindings_[position] = std::move(b);
   }
@@ -81,10 +81,6 @@ class Binder : public Tables {
   std::string problem;
 
  private:
-  bool read_state(PyObject* entry, const nb::object& key, View& view) {
-    return key.is_valid() && reader_.read(PyDict_GetItem(entry, key.ptr()), view);
-  }
-
   // A sparse gradient comes as (values, keys).
   bool read_grad(const Binding& b, PyObject* param, PyObject* grad) {
     if (b.sparse)
@@ -99,17 +95,12 @@ class Binder : public Tables {
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
     t.formula = b.formula, t.state = b.state, t.sparse = b.sparse, t.deferred = b.deferred;
     t.group = b.group;
-    t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = !b.master_key.is_none();
+    t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = b.keys[kMaster].is_valid();
     if (!read_grad(b, param, grad)) return false;
-    if (!read_state(entry, step_key_, t.count)) return false;
-    if (!b.product_key.is_none() && !read_state(entry, b.product_key, t.product)) return false;
-    if (t.has_master && !read_state(entry, b.master_key, t.master)) return false;
-    for (int k = 0; k < b.slots; ++k) {
-      if (!read_state(entry, b.slot_keys[k], t.slots[k])) return false;
-      if (b.state != Dtype::kUint8) continue;
-      if (k >= kMaxScaledSlots || PyDict_GetItem(entry, b.plain_keys[k].ptr()) ||
-          !read_state(entry, b.scale_keys[k], t.scales[k]))
-        return false;
+    for (int k = 0; k < kFields; ++k) {
+      if (!b.keys[k].is_valid()) continue;
+      if (b.plain_keys[k].is_valid() && PyDict_GetItem(entry, b.plain_keys[k].ptr())) return false;
+      if (!reader_.read(PyDict_GetItem(entry, b.keys[k].ptr()), t.arrays[k])) return false;
     }
     return true;
   }
@@ -127,7 +118,6 @@ class Binder : public Tables {
   Tensor tensor_{};
   std::vector<Binding> bindings_;
   std::vector<Trail> trails_;
-  nb::object step_key_ = nb::steal(PyUnicode_InternFromString("step"));
 };
 
 }  // namespace gpuopt::python

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 
+#include "../planner.h"
 #include "../traits.h"
 
 namespace gpuopt::python {
@@ -43,6 +44,8 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Prepared, key), OFFSET(Prepared, flags);
   FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);
   FLAG(Row::kCounted);
+  FLAG(Field::kCount), FLAG(Field::kProduct), FLAG(Field::kMaster), FLAG(Field::kSlots),
+      FLAG(Field::kScales);
   FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);
   FLAG(Prepared::kSkip), FLAG(Prepared::kL2), FLAG(Prepared::kAlternative);
   FLAG(Prepared::kNeedsDenormals), FLAG(Prepared::kUnusualRoot);

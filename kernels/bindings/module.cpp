@@ -24,11 +24,7 @@ NB_MODULE(_native, m) {
       .def(nb::init<nb::callable, nb::callable>())
       .def("forget", &Binder::forget)
       .def("release", &Binder::release)
-      .def("bind", &Binder::bind, nb::arg("position"), nb::arg("sparse"), nb::arg("group"),
-           nb::arg("seed"), nb::arg("norm_weight"), nb::arg("formula"), nb::arg("weight"),
-           nb::arg("state"), nb::arg("deferred"), nb::arg("product_key").none(),
-           nb::arg("master_key").none(), nb::arg("slot_keys"), nb::arg("scale_keys"),
-           nb::arg("plain_keys"))
+      .def("bind", &Binder::bind)
       .def("read", &Binder::read)
       .def_ro("active", &Binder::active)
       .def_ro("problem", &Binder::problem);

@@ -77,10 +77,17 @@ ffi::Error norm(void* stream, ffi::RemainingArgs grads, ffi::Result<ffi::AnyBuff
       capi::guarded([&] { kRun(capi::plan_norm(tensors.data(), tensors.size(), &options)); }));
 }
 
-// One row of the attribute `leaves`.
-struct Leaf {
-  i32 position, group, slots, scales, has_master, has_product;
-};
+void set_field(gpuopt_tensor& t, int field, gpuopt_number array) {
+  if (field >= kScales) {
+    t.scales[field - kScales] = array.address;
+  } else if (field >= kSlots) {
+    t.state[field - kSlots] = array.address, t.state_dtype = array.dtype;
+  } else if (field == kMaster) {
+    t.master = array.address;
+  } else {
+    t.mu_product = array;
+  }
+}
 
 // Python packs the groups, and marks with an address each rate and decay that is in `numbers`.
 std::vector<Group> groups_reading(ffi::Span<const int64_t> packed, const ffi::AnyBuffer& numbers) {
@@ -97,8 +104,9 @@ std::vector<Group> groups_reading(ffi::Span<const int64_t> packed, const ffi::An
 
 // Operands: each group's rate and decay, the norm, the gradients, then what the results alias.
 // Results: workspace, counts, then the arrays that `places` points into.
-// `places` locates each leaf's weights, slots, scales, master and product by two numbers: a result,
-// counted from the counts, and an offset in bytes. Packed state has many leaves in one result.
+// `leaves` has each leaf's position, its group, the number of its arrays of state and their fields.
+// `places` locates its weights and those arrays by two numbers: a result, counted from the counts,
+// and an offset in bytes. Packed state has many leaves in one result.
 template <Run kRun>
 ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
                 ffi::Span<const int64_t> groups, double max_grad_norm, uint64_t seed,
@@ -117,20 +125,13 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
   int32_t* counts = static_cast<int32_t*>(result(1).untyped_data());
 
   std::vector<gpuopt_tensor> tensors;
-  for (size_t i = 0; i < leaves.size() * sizeof(i32) / sizeof(Leaf); ++i) {
-    const Leaf& leaf = reinterpret_cast<const Leaf*>(leaves.begin())[i];
-    gpuopt_tensor t = with_gradient(operand(operands, 2 + i));
+  for (const int32_t* leaf = leaves.begin(); leaf < leaves.end();) {
+    gpuopt_tensor t = with_gradient(operand(operands, 2 + tensors.size()));
+    t.step = {counts + *leaf++, GPUOPT_INT32};
+    t.rule = *leaf++;
     const gpuopt_number weights = next();
     t.weights = weights.address, t.weight_dtype = weights.dtype;
-    for (int k = 0; k < leaf.slots; ++k) {
-      const gpuopt_number slot = next();
-      t.state[k] = slot.address, t.state_dtype = slot.dtype;
-    }
-    for (int k = 0; k < leaf.scales; ++k) t.scales[k] = next().address;
-    if (leaf.has_master) t.master = next().address;
-    if (leaf.has_product) t.mu_product = next();
-    t.step = {counts + leaf.position, GPUOPT_INT32};
-    t.rule = leaf.group;
+    for (int arrays = *leaf++; arrays > 0; --arrays) set_field(t, *leaf++, next());
     tensors.push_back(t);
   }
   return error_of(capi::guarded([&] {

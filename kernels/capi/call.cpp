@@ -41,16 +41,17 @@ const char* add_tensor(const gpuopt_tensor& t, i32 formula, u64 seed, size_t ind
   tensor.seed = shard_seed(seed, 0);
   tensor.weight = flat(t.weights, dtype_of(t.weight_dtype), shape);
   tensor.grad = flat(t.grad, dtype_of(t.grad_dtype), shape);
-  tensor.count = flat(t.step.address, dtype_of(t.step.dtype), nullptr, 0);
-  tensor.product = flat(t.mu_product.address, dtype_of(t.mu_product.dtype), nullptr, 0);
-  for (int k = 0; k < kMaxSlots; ++k) tensor.slots[k] = flat(t.state[k], tensor.state, shape);
+  tensor.arrays[kCount] = flat(t.step.address, dtype_of(t.step.dtype), nullptr, 0);
+  tensor.arrays[kProduct] = flat(t.mu_product.address, dtype_of(t.mu_product.dtype), nullptr, 0);
+  for (size_t k = 0; k < std::size(t.state); ++k)
+    tensor.arrays[kSlots + k] = flat(t.state[k], tensor.state, shape);
   for (int k = 0; k < kMaxScaledSlots; ++k)
-    tensor.scales[k] = flat(t.scales[k], Dtype::kUint8, &blocks);
+    tensor.arrays[kScales + k] = flat(t.scales[k], Dtype::kUint8, &blocks);
   tensor.has_master = t.master;
-  tensor.master = flat(t.master, Dtype::kFloat32, shape);
+  tensor.arrays[kMaster] = flat(t.master, Dtype::kFloat32, shape);
   if (t.weight_dtype == GPUOPT_BFLOAT16) {
-    tensor.master = flat(t.master, Dtype::kUint8, shape, 2);
-    tensor.master.strides = low_bit_strides;
+    tensor.arrays[kMaster] = flat(t.master, Dtype::kUint8, shape, 2);
+    tensor.arrays[kMaster].strides = low_bit_strides;
   }
   return planner.add(tensor, i32(index));
 }

@@ -31,7 +31,7 @@ struct Static {
   // Enough not to spill. Plain formats stay at 64, which keeps half of a multiprocessor's threads.
   static constexpr int kRegisters = kWeight == Dtype::kFloat64 ? 128
                                     : kState == Dtype::kUint8  ? kRegistersFor8Bit
-                                    : kSlots == 3 || kHasMaster || kWeight != kGrad ? 80
+                                    : kSlots >= 3 || kHasMaster || kWeight != kGrad ? 80
                                                                                     : 64;
   static constexpr bool kRoundsWeight =
       rounds_weight({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});

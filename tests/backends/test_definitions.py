@@ -21,6 +21,7 @@ def test_the_tables_have_one_layout():
         layouts |= {f"{name}.{field}": getattr(struct, field).offset for field in fields}
         for flag in getattr(table, f"{name}Flag", ()):
             layouts[f"{name}::k{flag.name.title().replace('_', '')}"] = flag
+    layouts |= {f"Field::k{field.name.title()}": field for field in table.Field}
     assert layouts == native.layouts()
     assert table.SCALAR.size == layouts["Scalar"]
     assert table.GROUP_END.size == layouts["Group"] - layouts["Group.formula"]

@@ -48,8 +48,10 @@ def noise(drawn: tl.tensor, VALUE: tl.constexpr) -> tl.tensor:
         return drawn
     elif VALUE == 2:
         return drawn * 0x846CA68B
-    else:
+    elif VALUE == 3:
         return drawn * 0x27D4EB2F
+    else:
+        return drawn * 0x165667B1
 
 
 @triton.jit

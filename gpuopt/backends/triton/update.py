@@ -30,8 +30,8 @@ def _read_addresses(row: tl.tensor) -> Addresses:
     return Addresses(
         read(row + ROW.weight, tl.int64),
         read(row + ROW.master, tl.int64),
-        _read_each(row + ROW.slots, tl.int64, 3),
-        _read_each(row + ROW.scales, tl.int64, 2),
+        _read_each(row + ROW.slots, tl.int64, memory.MAX_SLOTS),
+        _read_each(row + ROW.scales, tl.int64, memory.MAX_SCALED_SLOTS),
     )
 
 

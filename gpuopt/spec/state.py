@@ -1,0 +1,84 @@
+"""The one list of a tensor's arrays of state, which a rule and a format declare together."""
+
+import enum
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuopt.spec import encodings, formats
+from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, Format
+from gpuopt.spec.rule import Rule, Slot
+from gpuopt.spec.table import Field
+
+# float32, which torch uses, stops counting at 2**24.
+NUMBER_DTYPE = "float64"
+
+
+class Extent(enum.Enum):
+    """What an array has one value for."""
+
+    TENSOR = enum.auto()
+    BLOCK = enum.auto()
+    ELEMENT = enum.auto()
+    HALF_ELEMENT = enum.auto()  # Two bytes for each, since collectives have no 16-bit integers.
+
+
+class StateArray(NamedTuple):
+    key: str
+    field: int  # Where a row holds its address.
+    extent: Extent
+    dtype: str
+    first_value: complex = 0
+    plain_key: str | None = None  # If it holds codes: the key under which floats replace them.
+
+    @property
+    def is_number(self) -> bool:
+        return self.extent is Extent.TENSOR
+
+    def shape(self, of_weight: tuple[int, ...], format: Format) -> tuple[int, ...]:
+        if self.extent is Extent.BLOCK:
+            return formats.scales_shape(of_weight, format.block_dim)
+        if self.extent is Extent.HALF_ELEMENT:
+            return *of_weight, 2
+        return () if self.is_number else of_weight
+
+
+COUNT = StateArray("step", Field.COUNT, Extent.TENSOR, NUMBER_DTYPE)
+
+
+def state_arrays(rule: Rule, format: Format) -> tuple[StateArray, ...]:
+    """All that a step writes beside the weight, in the order of a checkpoint's keys."""
+    return _declared(rule.formula.product, rule.slots, format)
+
+
+@functools.lru_cache(maxsize=256)
+def _declared(
+    product: str | None, slots: tuple[Slot, ...], format: Format
+) -> tuple[StateArray, ...]:
+    found = [COUNT]
+    if product:
+        found.append(StateArray(product, Field.PRODUCT, Extent.TENSOR, NUMBER_DTYPE, 1))
+    found += [array for k, slot in enumerate(slots) for array in _of_slot(k, slot, format)]
+    found.sort(key=lambda array: array.field)
+    if format.master_key == LOW_BITS_KEY:
+        found.append(StateArray(LOW_BITS_KEY, Field.MASTER, Extent.HALF_ELEMENT, "uint8"))
+    elif format.master_key:
+        found.append(StateArray(format.master_key, Field.MASTER, Extent.ELEMENT, "float32"))
+    return tuple(found)
+
+
+def _of_slot(k: int, slot: Slot, format: Format) -> list[StateArray]:
+    value = slot.first_value
+    if format.state != EIGHT_BIT:
+        first = complex(value, value) if value and format.weight in formats.COMPLEX else value
+        return [StateArray(slot.key, Field.SLOTS + k, Extent.ELEMENT, format.state, first)]
+    code = scale = 0
+    if value:
+        coded = encodings.encode_8bit(np.array([value], np.float32), slot.coding, encodings.HALFWAY)
+        code, scale = (x.item() for x in coded)
+    codes_key, scales_key = formats.codes_key(slot), formats.scales_key(slot)
+    return [
+        StateArray(codes_key, Field.SLOTS + k, Extent.ELEMENT, "uint8", code, slot.key),
+        StateArray(scales_key, Field.SCALES + k, Extent.BLOCK, "uint8", scale),
+    ]
