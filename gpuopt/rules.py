@@ -19,6 +19,7 @@ from gpuopt.spec.rule import (
     Rule,
     Slot,
     StateValues,
+    SweepKind,
     Traversal,
     Values,
     check_number,
@@ -488,7 +489,7 @@ class NAdam(Rule):
 
 @dataclass(frozen=True)
 class MuonMomentum(Rule):
-    """Muon's first pass alone, as the check against NumPy runs it."""
+    """Muon's emit alone, as the check against NumPy runs it."""
 
     lr: Number = 1e-3
     weight_decay: Number = 0.1
@@ -497,7 +498,9 @@ class MuonMomentum(Rule):
     maximize: bool = False
 
     # The iteration magnifies any noise in the momentum, and fine codes have a quarter as much.
-    formulas = (Formula("Muon", (Slot("momentum_buffer", Coding.FINE),), overwrites=True),)
+    formulas = (
+        Formula("Muon", (Slot("momentum_buffer", Coding.FINE),), first_sweep=SweepKind.EMIT),
+    )
     examples = ({"momentum": 0.7},)
     decoupled_weight_decay = True
     needs_count = False
@@ -538,8 +541,6 @@ class Muon(MuonMomentum):
     adjust_lr_fn: str | None = None
     matrices: Literal["flattened", "stacked"] | None = None  # For three or more dimensions.
 
-    by_matrix = True
-
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.eps, Real):
@@ -555,10 +556,6 @@ class Muon(MuonMomentum):
     def triples(self) -> tuple[Triple, ...]:
         """The coefficients of each iteration."""
         return _triples(self.ns_coefficients, self.ns_steps)
-
-    @cached_property
-    def second_pass(self) -> SGD:
-        return SGD(weight_decay=self.weight_decay, decoupled_weight_decay=True)
 
     def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
         if dtype.startswith("complex"):
@@ -600,6 +597,8 @@ class Muon(MuonMomentum):
 _ALL: list[type[Rule]] = [
     found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]
 ]
-# Those whose step is one pass. Every front end has them.
-RULES: tuple[type[Rule], ...] = tuple(rule for rule in _ALL if not rule.formulas[0].overwrites)
+# Those whose step is one update. Every front end has them.
+RULES: tuple[type[Rule], ...] = tuple(
+    rule for rule in _ALL if rule.formulas[0].first_sweep is SweepKind.UPDATE
+)
 FORMULAS: dict[str, Formula] = {f.name: f for rule in _ALL for f in rule.formulas}

@@ -46,14 +46,17 @@ struct Mode {
   }
 };
 
-// Advances the state and returns the new weight.
+template <class Formula>
+constexpr bool kEmits = Formula::kFirstSweep == SweepKind::kEmit;
+
+// Advances the state, and returns the new weight, or the direction that an emit stores for it.
 template <class Formula, class T>
 GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode) {
   g = g * c.grad_factor;
   // A branch, since zero times an infinite weight (a mask, say) would be NaN.
-  if (!Formula::kOverwrites && mode.l2) g = lanes::fma(c.l2, w, g);
+  if (!kEmits<Formula> && mode.l2) g = lanes::fma(c.l2, w, g);
   const T direction = Formula::update(g, state, c.own, mode);
-  if constexpr (Formula::kOverwrites) return direction;
+  if constexpr (kEmits<Formula>) return direction;
   return lanes::fma(-c.rate, direction, w * c.shrink);
 }
 
@@ -69,7 +72,8 @@ struct Slots {
   static constexpr Dtype kNarrowestState = kNarrowest;
   static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
   static constexpr bool kHasProduct = false;
-  static constexpr bool kOverwrites = false;  // The result of `update` replaces the weight, unread.
+  // An update follows a measure, and an absorb follows an emit.
+  static constexpr SweepKind kFirstSweep = SweepKind::kUpdate;
 
   static GPUOPT_CONSTEXPR Coding coding(int slot) {
     constexpr Coding codings[kMaxSlots] = {kCodings...};

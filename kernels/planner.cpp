@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "traits.h"
+#include "traversal.h"
 
 namespace gpuopt {
 namespace {
@@ -201,10 +202,25 @@ u32 alignment_flags(const Row& row, const Variant& v) {
          (is_multiple(row.grad, n * bytes_of(v.grad)) ? Row::kGradAligned : 0u);
 }
 
-i64 chunks_of(const Row& row, const Variant& v, i64 chunk_size) {
-  if (v.traversal == Traversal::kDense || row.size == 0)
-    return (row.size + chunk_size - 1) / chunk_size;
-  return v.traversal == Traversal::kEveryRow ? row.size / row.width : row.entries;
+// A measure's blocks follow from the tensor's size, so its sums depend on no other tensor.
+i64 blocks_of(SweepKind kind, i64 chunks) {
+  return kind == SweepKind::kNorm ? std::min({chunks, 64 + chunks / 16, kMaxNormBlocks}) : chunks;
+}
+
+// Over the table's last `row_count` rows.
+Sweep& add_sweep(Table& table, SweepKind kind, i32 stage, const Variant& v, i32 row_count) {
+  const i32 first_row = i32(table.rows.size()) - row_count, first_start = i32(table.starts.size());
+  i64 chunks = 0, blocks = 0;
+  table.starts.push_back(0);
+  for (i32 r = first_row; r < first_row + row_count; ++r) {
+    const i64 own = chunks_of(table.rows[r], v.traversal, table.chunk_size);
+    chunks += own, blocks += blocks_of(kind, own);
+    table.starts.push_back(i32(blocks));
+  }
+  if (chunks > std::numeric_limits<i32>::max())
+    throw std::length_error("one step takes fewer than 2^31 chunks or sparse rows");
+  table.sweeps.push_back({kind, stage, v, first_row, row_count, first_start, i32(blocks), 0});
+  return table.sweeps.back();
 }
 
 bool same(const Variant& a, const Variant& b) {
@@ -220,36 +236,38 @@ bool same_bytes(const std::vector<T>& a, const std::vector<T>& b) {
 bool same(const Table& a, const Table& b) {
   return a.device == b.device && a.chunk_size == b.chunk_size && same_bytes(a.rows, b.rows) &&
          a.starts == b.starts &&
-         std::equal(a.batches.begin(), a.batches.end(), b.batches.begin(), b.batches.end(),
-                    [](const Batch& x, const Batch& y) {
-                      return same(x.variant, y.variant) && x.row_count == y.row_count &&
-                             x.deferred == y.deferred;
+         std::equal(a.sweeps.begin(), a.sweeps.end(), b.sweeps.begin(), b.sweeps.end(),
+                    [](const Sweep& x, const Sweep& y) {
+                      return x.stage == y.stage && same(x.variant, y.variant) &&
+                             x.row_count == y.row_count;
                     });
 }
 
 }  // namespace
 
 void Planner::begin() {
-  bins_.erase(std::remove_if(bins_.begin(), bins_.end(), [](Bin& b) { return b.rows.empty(); }),
-              bins_.end());
-  for (Bin& bin : bins_) bin.rows.clear();
-  bins_in_use_ = 0;
-  deferred_.clear();
+  batches_.erase(
+      std::remove_if(batches_.begin(), batches_.end(), [](Batch& b) { return b.rows.empty(); }),
+      batches_.end());
+  for (Batch& batch : batches_) batch.rows.clear();
+  batches_in_use_ = 0;
+  emitters_.clear();
   written_.clear();
   read_.clear();
 }
 
-// Bins stand in order of first use, so the norm's order of summation has no history.
-std::vector<Row>& Planner::rows_for(Device device, const Variant& variant, bool deferred) {
+// Batches stand in order of first use, so the norm's order of summation has no history.
+std::vector<Row>& Planner::rows_for(Device device, const Variant& variant, SweepKind kind,
+                                    i32 stage) {
   size_t b = 0;
-  const auto fits = [&](const Bin& bin) {
-    return bin.device == device && same(bin.variant, variant) && bin.deferred == deferred;
+  const auto fits = [&](const Batch& batch) {
+    return batch.stage == stage && batch.device == device && same(batch.variant, variant);
   };
-  while (b < bins_.size() && !fits(bins_[b])) ++b;
-  if (b == bins_.size()) bins_.push_back({device, variant, deferred, {}});
-  if (b < bins_in_use_) return bins_[b].rows;
-  std::swap(bins_[b], bins_[bins_in_use_]);
-  return bins_[bins_in_use_++].rows;
+  while (b < batches_.size() && !fits(batches_[b])) ++b;
+  if (b == batches_.size()) batches_.push_back({device, variant, kind, stage, {}});
+  if (b < batches_in_use_) return batches_[b].rows;
+  std::swap(batches_[b], batches_[batches_in_use_]);
+  return batches_[batches_in_use_++].rows;
 }
 
 void Planner::add_written(const View& v, i32 id) {
@@ -303,15 +321,16 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
   row.count_dtype = t.arrays[kCount].dtype;
-  rows_for(t.weight.device, variant, t.deferred).push_back(row);
-  if (t.deferred) deferred_.push_back({id, t.weight.device, variant, row});
+  rows_for(t.weight.device, variant).push_back(row);
+  if (traits_of(t).first_sweep == SweepKind::kEmit)
+    emitters_.push_back({id, t.weight.device, variant, row});
   return nullptr;
 }
 
-void Planner::add_piece(const Planner& whole, Piece piece, Pass pass, Dtype dtype) {
-  const auto found = std::partition_point(whole.deferred_.begin(), whole.deferred_.end(),
-                                          [&](const Deferred& d) { return d.id < piece.id; });
-  if (found == whole.deferred_.end() || found->id != piece.id ||
+void Planner::add_piece(Piece piece, SweepKind kind, i32 stage, Dtype dtype) {
+  const auto found = std::partition_point(emitters_.begin(), emitters_.end(),
+                                          [&](const Emitter& e) { return e.id < piece.id; });
+  if (found == emitters_.end() || found->id != piece.id ||
       piece.first + piece.size > found->row.size)
     throw std::out_of_range("a piece lies outside the step's tensors");
   Variant v = found->variant;
@@ -324,16 +343,18 @@ void Planner::add_piece(const Planner& whole, Piece piece, Pass pass, Dtype dtyp
     row.slots[k] += piece.first * bytes_of(v.state);
     if (v.state == Dtype::kUint8) row.scales[k] += piece.first / kScaleBlock;
   }
-  if (pass == Pass::kFirst) {
+  row.flags &= Row::kFloat64;
+  if (kind == SweepKind::kEmit) {
     row.weight = piece.address, v.weight = dtype, v.master = false;
   } else {
     static const i32 sgd = formula_named("Sgd");
     row.grad = piece.address, v.grad = dtype, v.formula = sgd, v.slots = 0;
     v.state = v.weight == Dtype::kFloat64 ? v.weight : Dtype::kFloat32;
     std::fill_n(row.slots, kMaxSlots, 0);
+    row.flags |= Row::kAbsorbs;
   }
-  row.flags = (row.flags & Row::kFloat64) | Row::kCounted | alignment_flags(row, v);
-  rows_for(found->device, v).push_back(row);
+  row.flags |= alignment_flags(row, v);
+  rows_for(found->device, v, kind, stage).push_back(row);
 }
 
 const char* Planner::add_gradient(const View& grad, i32 id) {
@@ -385,48 +406,30 @@ const std::vector<i32>& Planner::overlapping() {
 void Planner::build(Table& table, i64 chunk_size) const {
   table.rows.clear();
   table.starts.clear();
-  table.batches.clear();
+  table.sweeps.clear();
   table.chunk_size = chunk_size;
-  i64 all_chunks = 0;
-  for (const Bin& bin : bins_) {
-    if (bin.rows.empty() || !(bin.device == table.device)) continue;
-    Batch batch{bin.variant,
-                i32(table.rows.size()),
-                i32(bin.rows.size()),
-                i32(table.starts.size()),
-                0,
-                0,
-                0,
-                bin.deferred};
-    i64 chunks = 0;
-    table.starts.push_back(0);
-    for (const Row& row : bin.rows) {
-      chunks += chunks_of(row, bin.variant, chunk_size);
-      table.starts.push_back(i32(chunks));
-    }
-    if (chunks > std::numeric_limits<i32>::max())
-      throw std::length_error("one step takes fewer than 2^31 chunks or sparse rows");
-    batch.chunk_count = i32(chunks);
-    all_chunks += chunks;
-    table.rows.insert(table.rows.end(), bin.rows.begin(), bin.rows.end());
-    table.batches.push_back(batch);
-  }
-  table.partial_count = 0;
-  for (Batch& batch : table.batches) {
-    const i64 share = 1 + i64(batch.chunk_count) * kPartialBudget / std::max<i64>(all_chunks, 1);
-    batch.first_partial = table.partial_count;
-    batch.partial_count = i32(std::min<i64>(batch.chunk_count, share));
-    table.partial_count += batch.partial_count;
+  table.tensor_count = table.norm_partials = 0;
+  for (const Batch& batch : batches_) {
+    if (batch.rows.empty() || !(batch.device == table.device)) continue;
+    const i32 count = i32(batch.rows.size());
+    table.rows.insert(table.rows.end(), batch.rows.begin(), batch.rows.end());
+    Sweep& first = add_sweep(table, batch.kind, batch.stage, batch.variant, count);
+    if (batch.kind != SweepKind::kNorm) continue;
+    table.tensor_count += count;
+    first.first_partial = table.norm_partials;
+    table.norm_partials += first.block_count;
+    if (all_traits()[batch.variant.formula].first_sweep != SweepKind::kEmit)
+      add_sweep(table, SweepKind::kUpdate, kUpdateStage, batch.variant, count);
   }
 }
 
 const std::vector<Table>& Planner::finish(i64 chunk_size) {
   size_t used = 0;
-  for (size_t b = 0; b < bins_in_use_; ++b) {
-    const auto on_device = [&](const Table& table) { return table.device == bins_[b].device; };
+  for (size_t b = 0; b < batches_in_use_; ++b) {
+    const auto on_device = [&](const Table& table) { return table.device == batches_[b].device; };
     if (std::any_of(tables_.begin(), tables_.begin() + used, on_device)) continue;
     if (used == tables_.size()) tables_.emplace_back();
-    draft_.device = bins_[b].device;
+    draft_.device = batches_[b].device;
     build(draft_, chunk_size);
     if (!same(draft_, tables_[used])) {
       draft_.revision = ++revision_;

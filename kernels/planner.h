@@ -41,47 +41,48 @@ struct Tensor {
   i32 formula = 0;
   Dtype state{};  // The format that the slots must have.
   bool has_master = false;
-  bool sparse = false;    // Then `grad` is [entries, width], and `keys` is set.
-  bool deferred = false;  // Its row only serves the norm and the count: passes update it.
+  bool sparse = false;  // Then `grad` is [entries, width], and `keys` is set.
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
   View weight, grad, keys, arrays[kFields];
 };
 
-// The tensors of one launch.
-struct Batch {
+// A step runs its sweeps by rising stage, and the caller may work between two stages. The update
+// begins with `prepare`, and the measure with its preview. Emits and absorbs take later stages.
+constexpr i32 kNormStage = 0, kMeasureStage = 1, kUpdateStage = 2;
+
+// One launch over a batch of rows. A block of a measure takes a run of one tensor's chunks, and
+// writes partial sums. Any other block takes a chunk.
+struct Sweep {
+  SweepKind kind;
+  i32 stage;
   Variant variant;
   i32 first_row, row_count;
-  i32 first_start;  // Of its row_count + 1 chunk offsets.
-  i32 chunk_count;
-  i32 first_partial, partial_count;  // The norm's partial sums, one per block.
-  bool deferred;
+  i32 first_start;  // Of its row_count + 1 offsets, each that of a row's first block.
+  i32 block_count;
+  i32 first_partial;
 };
 
-// Consecutive elements of a deferred tensor, and as many of a workspace.
+// Consecutive elements of a tensor, and as many of a workspace.
 struct Piece {
   i64 id, first, size, address;
 };
 
-// The first pass writes the workspace in place of the weights. The second is a step of SGD, with
-// the workspace as its gradient.
-enum class Pass { kFirst, kSecond };
-
 // Everything on one device.
 struct Table {
   Device device{};
-  std::vector<Row> rows;
+  std::vector<Row> rows;  // One for each tensor, then those of the pieces.
   std::vector<i32> starts;
-  std::vector<Batch> batches;
-  i32 partial_count = 0;
+  std::vector<Sweep> sweeps;
+  i32 tensor_count = 0;
+  i32 norm_partials = 0;
   i64 chunk_size = 0;
   i64 revision = 0;  // Changes whenever the contents do.
 };
 
 constexpr i64 kDefaultChunkSize = 4096;
-// A table has at most this many partial sums, plus one per batch.
-constexpr i32 kPartialBudget = 4096;
+constexpr i64 kMaxNormBlocks = 512;  // For one tensor.
 
 class Planner {
  public:
@@ -90,8 +91,8 @@ class Planner {
   const char* add(const Tensor& tensor, i32 id);
   // For a table that only serves the norm. The gradient must be dense.
   const char* add_gradient(const View& grad, i32 id);
-  // A row of a pass, from a tensor that `whole` has checked. `dtype` is the workspace's.
-  void add_piece(const Planner& whole, Piece piece, Pass pass, Dtype dtype);
+  // A row that emits or absorbs part of a tensor, once all are added. `dtype` is the workspace's.
+  void add_piece(Piece piece, SweepKind kind, i32 stage, Dtype dtype);
   // Counts an array in the overlap check although its tensor has no row.
   void add_written(const View& view, i32 id);
   // The ids whose byte ranges meet a written one. Interleaved views count too.
@@ -103,25 +104,28 @@ class Planner {
   struct Extent {
     i64 begin, end, id;
   };
-  struct Bin {
+  // Rows that share a launch.
+  struct Batch {
     Device device;
     Variant variant;
-    bool deferred;
+    SweepKind kind;  // kNorm for tensors' rows, which take further sweeps by their formula.
+    i32 stage;
     std::vector<Row> rows;
   };
-  struct Deferred {
+  struct Emitter {
     i32 id;
     Device device;
     Variant variant;
     Row row;
   };
 
-  std::vector<Row>& rows_for(Device device, const Variant& variant, bool deferred = false);
+  std::vector<Row>& rows_for(Device device, const Variant& variant,
+                             SweepKind kind = SweepKind::kNorm, i32 stage = kNormStage);
   void build(Table& table, i64 chunk_size) const;
 
-  std::vector<Bin> bins_;
-  size_t bins_in_use_ = 0;
-  std::vector<Deferred> deferred_;  // By rising id.
+  std::vector<Batch> batches_;
+  size_t batches_in_use_ = 0;
+  std::vector<Emitter> emitters_;  // By rising id.
   std::vector<Extent> written_, read_, last_written_, last_read_, sorted_;
   std::vector<i32> written_overlaps_, overlaps_;
   std::vector<Table> tables_;

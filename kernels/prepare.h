@@ -56,25 +56,26 @@ struct PrepareFormula {
   }
 };
 
+// A preview gives the same coefficients, but advances nothing.
 GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepared& out,
-                               double passed_rate = 0) {
+                               bool previews, double passed_rate = 0) {
   if (skips(settings)) {
     out.flags = Prepared::kSkip;
     return;
   }
   const Group& group = reinterpret_cast<const Group*>(&settings + 1)[row.group];
-  const bool counted = row.flags & Row::kCounted;
-  const double count = load_number(row.count, row.count_dtype) + !counted;
-  if (!counted) store_number(row.count, row.count_dtype, count);
+  const double count = load_number(row.count, row.count_dtype) + 1;
+  if (!previews) store_number(row.count, row.count_dtype, count);
+  const bool absorbs = row.flags & Row::kAbsorbs;  // Its emit has unscaled, clipped and signed.
 
   const double lr = group.lr.constant < 0 ? passed_rate : value_of(group.lr);
   const double decay = value_of(group.weight_decay);
   const double clip =
       settings.max_norm > 0 ? settings.max_norm / (value_of(settings.norm) + 1e-6) : 1;
-  const double factor = (clip < 1 ? clip : 1) / value_of(settings.grad_scale);
+  const double factor = absorbs ? 1 : (clip < 1 ? clip : 1) / value_of(settings.grad_scale);
   const bool decoupled = group.flags & Group::kDecoupledDecay;
   Coefficients<double> c{};
-  c.grad_factor = group.flags & Group::kMaximize ? -factor : factor;
+  c.grad_factor = !absorbs && (group.flags & Group::kMaximize) ? -factor : factor;
   c.l2 = decoupled ? 0 : decay;
   c.shrink = decoupled ? 1 - lr * decay : 1;
 
@@ -84,8 +85,8 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   formulas::Step step{count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr};
   if (row.product) step.product = load_number(row.product, row.product_dtype);
   if (count == 1 && step.product == 0) step.product = 1;  // In C, all state starts as zero bytes.
-  formulas::Formulas::with(group.formula, PrepareFormula{step, numbers, c.own});
-  if (row.product) store_number(row.product, row.product_dtype, step.product);
+  formulas::Formulas::with(absorbs ? 0 : group.formula, PrepareFormula{step, numbers, c.own});
+  if (row.product && !previews) store_number(row.product, row.product_dtype, step.product);
   c.rate = step.rate;
 
   if (step.in_float64) {

@@ -327,10 +327,9 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 };
 
-// Muon's first pass, whose "weight" is a workspace. Its second pass is Sgd.
 struct Muon : Slots<Dtype::kUint8, kFine> {
   static constexpr const char* kName = "Muon";
-  static constexpr bool kOverwrites = true;
+  static constexpr SweepKind kFirstSweep = SweepKind::kEmit;
   struct Numbers {
     double momentum, nesterov;
   };
@@ -348,6 +347,7 @@ struct Muon : Slots<Dtype::kUint8, kFine> {
   }
 };
 
+// Sgd comes first: an absorb is its update.
 using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
                       RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam, Muon>;
 

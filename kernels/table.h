@@ -55,6 +55,15 @@ GPUOPT_CONSTEXPR int bytes_of(Dtype dtype) {
 // although the gradient is sparse.
 enum class Traversal : i32 { kDense, kTouchedRows, kEveryRow };
 
+// What one launch does with a batch of rows.
+enum class SweepKind : i32 {
+  kNorm,     // A measure of the gradient alone: adds up its squares.
+  kMeasure,  // Runs the formula without storing, and adds up the terms that it yields.
+  kUpdate,
+  kEmit,    // Advances the state, and writes the direction to a workspace.
+  kAbsorb,  // Steps the weights along what a workspace holds.
+};
+
 // What a slot's 8-bit codes mean. Fine codes are signed too.
 enum Coding { kNonNegative, kSigned, kFine };
 
@@ -98,10 +107,10 @@ GPUOPT_CONSTEXPR int vector_elements(Variant v) {
 
 // One tensor. Addresses are integers, so the host can build rows for any device.
 struct Row {
-  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8, kCounted = 16 };
+  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8, kAbsorbs = 16 };
 
   i64 weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots];
-  i64 count;    // The step count. With kCounted, another table has already advanced it.
+  i64 count;    // The step count.
   i64 product;  // A running product, if the formula keeps one.
   i64 size;     // Real elements.
   // A sparse gradient: `entries` sorted keys, each (table row << 32 | row of `grad`), and the

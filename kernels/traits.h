@@ -15,6 +15,7 @@ struct Traits {
   Dtype narrowest_state;
   Traversal sparse;
   bool has_product;
+  SweepKind first_sweep;
 };
 
 // In the order of `Formulas` in rules.h.

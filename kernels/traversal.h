@@ -21,6 +21,12 @@ GPUOPT_INLINE int first_chunk_of_part(i64 chunks, i64 part, i64 parts) {
   return int(chunks * part / parts);
 }
 
+GPUOPT_INLINE i64 chunks_of(const Row& row, Traversal traversal, i64 chunk_size) {
+  if (traversal == Traversal::kDense || row.size == 0)
+    return (row.size + chunk_size - 1) / chunk_size;
+  return traversal == Traversal::kEveryRow ? row.size / row.width : row.entries;
+}
+
 // A table row and the keys [begin, end) whose gradients add up to its own.
 struct SparseRun {
   i64 row, begin, end;

@@ -33,7 +33,7 @@ def _recorded_launches() -> Iterator[list[str]]:
 
     with (
         mock.patch.object(backends.named("triton"), "obstacle", lambda *_: None),
-        mock.patch("gpuopt.dispatch.verify.check", lambda _: None),
+        mock.patch("gpuopt.dispatch.verify.check", lambda *_: None),
         mock.patch.object(GpuEngine, "_upload", record),
     ):
         yield uploads

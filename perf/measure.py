@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import torch
@@ -46,17 +45,14 @@ def _native_cpu_calls() -> Iterator[list[float]]:
     """The duration of each pass that the CPU backend makes."""
     durations: list[float] = []
 
-    def timed(stage: Any) -> Any:
-        def run(engine: CpuEngine) -> None:
-            start = time.perf_counter()
-            stage(engine)
-            durations.append(time.perf_counter() - start)
+    run = CpuEngine.run
 
-        return run
+    def timed(engine: CpuEngine, stage: int) -> None:
+        start = time.perf_counter()
+        run(engine, stage)
+        durations.append(time.perf_counter() - start)
 
-    with mock.patch.multiple(
-        CpuEngine, update=timed(CpuEngine.update), measure_norm=timed(CpuEngine.measure_norm)
-    ):
+    with mock.patch.object(CpuEngine, "run", timed):
         yield durations
 
 

@@ -36,7 +36,7 @@ class _Repeated(Contender):
 
 def _time_setting(contender: _Repeated, chunk: int, samples: int) -> float:
     assert isinstance(contender.optimizer, gpuopt.optim.FusedOptimizer)
-    contender.optimizer._dispatcher.runner.builder.chunk_size = chunk
+    contender.optimizer._dispatcher.planner.chunk_size = chunk
     contender.run = contender.repeat
     times = [time_step(contender, contender.device)[0] for _ in range(samples + 1)]
     return statistics.median(times[1:]) / _STEPS_PER_SAMPLE

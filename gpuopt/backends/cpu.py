@@ -1,10 +1,12 @@
 """The native CPU backend: kernels/cpu, vectorised and threaded."""
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 from gpuopt import extension
-from gpuopt.arrays import CPU, Array, Device, Library
-from gpuopt.backends.protocol import Backend, Engine, Job, Plan
+from gpuopt.arrays import CPU, Device, Library
+from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import SettingsPacker
 from gpuopt.spec.table import Variant
 
@@ -21,33 +23,29 @@ def instruction_set() -> str:
 
 
 class CpuEngine(Engine):
-    def __init__(self, library: Library, device: Device, norm: Array, skipped: Array) -> None:
-        super().__init__(library, device, norm, skipped)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._isa = extension.native.instruction_sets().index(instruction_set())
         self._packer = SettingsPacker(self, by_address=False)
 
-    def load(self, job: Job) -> list[Variant]:
-        assert isinstance(job.work, Plan)
-        job.check_not_capturing()
-        self._tables = job.work.tables
-        self._arguments = job.work.table, self._packer.pack(job), self._isa, self.library.threads()
+    def load(self, table: Table | Sequence[Staged], settings: Settings) -> list[Variant]:
+        assert isinstance(table, Table)
+        settings.check_not_capturing()
+        self._run = table.binder.run_on_cpu
+        packed = self._packer.pack(settings)
+        self._arguments = table.number, packed, self._isa, self.library.threads()
         return []
 
-    def measure_norm(self) -> None:
-        self._tables.cpu_norm(*self._arguments)
-
-    def update(self) -> None:
-        self._tables.cpu_update(*self._arguments)
+    def run(self, stage: int) -> None:
+        self._run(*self._arguments, stage)
 
 
 class CpuBackend(Backend):
     name = "cpu"
+    engine_type = CpuEngine
 
     def obstacle(self, library: Library, device: Device) -> str | None:
         return extension.missing if device == CPU else "it needs host memory"
-
-    def engine(self, library: Library, device: Device, norm: Array, skipped: Array) -> Engine:
-        return CpuEngine(library, device, norm, skipped)
 
 
 BACKEND = CpuBackend()

@@ -5,10 +5,11 @@ from gpuopt.spec import formats, table
 from gpuopt.spec.rule import Formula
 
 
-def _traits(formula: Formula) -> tuple[list[int], int, int, bool]:
+def _traits(formula: Formula) -> tuple[list[int], int, int, bool, int]:
     narrowest = formats.storage_of(formats.narrowest_state(formula.slots))
     codings: list[int] = [slot.coding for slot in formula.slots]
-    return codings, table.dtype_code(narrowest), formula.sparse, formula.product is not None
+    has_product = formula.product is not None
+    return codings, table.dtype_code(narrowest), formula.sparse, has_product, formula.first_sweep
 
 
 def _in_native_order() -> list[Formula]:

@@ -3,16 +3,24 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-from gpuopt.arrays import Array, Device, Library
+from gpuopt.arrays import Device
 from gpuopt.arrays.base import ROCM
 from gpuopt.backends import formulas
-from gpuopt.backends.protocol import Backend, Engine, Job, Plan
+from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import SettingsPacker
-from gpuopt.spec import table
-from gpuopt.spec.rule import Formula, Traversal
-from gpuopt.spec.table import Batch, Variant
+from gpuopt.spec.rule import Formula, SweepKind, Traversal
+from gpuopt.spec.table import (
+    DTYPES,
+    MEASURE_STAGE,
+    NORM_STAGE,
+    PREPARED_BYTES,
+    ROW_BYTES,
+    UPDATE_STAGE,
+    Sweep,
+    Variant,
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class TotalNorm:
 @dataclass(frozen=True)
 class Prepare:
     formulas: tuple[Formula, ...]  # Those in the table. Triton compiles no others.
+    previews: bool = False  # Then it advances nothing.
 
 
 # A function on the GPU, with all that it is compiled for. A variant stands for its update.
@@ -45,24 +54,10 @@ class Tuning(NamedTuple):
     evict_first: bool = False  # Marks bulk loads and stores as evict-first.
 
 
-class GpuBackend(Backend):
-    def __init__(self) -> None:
-        super().__init__()
-        self.tuning = Tuning()
-        self._launchers: dict[tuple[Device, Kernel, Tuning], Launcher] = {}
-
-    @abc.abstractmethod
-    def build(self, kernel: Kernel, device: Device) -> Launcher:
-        """Called with `device` current."""
-
-    def launcher(self, kernel: Kernel, device: Device) -> Launcher:
-        key = device, kernel, self.tuning
-        if key not in self._launchers:
-            self._launchers[key] = self.build(kernel, device)
-        return self._launchers[key]
-
-    def engine(self, library: Library, device: Device, norm: Array, skipped: Array) -> Engine:
-        return GpuEngine(self, library, device, norm, skipped)
+class _Launch(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    arguments: Arguments
 
 
 @dataclass
@@ -72,46 +67,62 @@ class _Resident:
     stream: int
     revision: int = -1
     row_count: int = 0
-    partial_count: int = 0
-    batches: Sequence[Batch] = ()
-    prepare: Prepare = Prepare(())
+    tensor_count: int = 0  # The rows after these are pieces.
+    norm_partials: int = 0
+    formulas: tuple[Formula, ...] = ()
+    variants: Sequence[Variant] = ()
+    launches: dict[int, list[_Launch]] = field(default_factory=dict)  # The sweeps, by stage.
     packed_settings: bytes = b""
     scratch_bytes: int = 0
     addresses: dict[str, int] = field(default_factory=dict)
     owners: dict[str, object] = field(default_factory=dict)
 
+    @property
+    def partials(self) -> int:
+        return self.addresses["scratch"] + self.row_count * PREPARED_BYTES
 
-def _variant(
-    formula: int, weight: int, grad: int, state: int, master: bool, sparse: bool
-) -> Variant:
-    names = table.DTYPES
-    return Variant(
-        formulas.BY_INDEX[formula], names[weight], names[grad], names[state], master, sparse
-    )
+    def launch_of(self, sweep: Sweep, chunk_size: int) -> _Launch:
+        rows, variant = self.addresses["rows"], sweep.variant
+        starts = rows + self.row_count * ROW_BYTES + sweep.first_start * 4
+        kernel: Kernel = variant
+        scratch = self.addresses["scratch"] + sweep.first_row * PREPARED_BYTES
+        if sweep.kind is SweepKind.NORM:
+            kernel = PartialNorms(variant.grad, variant.traversal)
+            scratch = self.partials + sweep.first_partial * 8
+        rows += sweep.first_row * ROW_BYTES
+        arguments = rows, starts, scratch, sweep.row_count, chunk_size
+        return _Launch(kernel, sweep.block_count, arguments)
+
+
+def _sweep(
+    kind: int, stage: int, codes: tuple[int, int, int, int, bool, bool], *rest: int
+) -> Sweep:
+    formula, weight, grad, state, master, sparse = codes
+    dtypes = DTYPES[weight], DTYPES[grad], DTYPES[state]
+    variant = Variant(formulas.BY_INDEX[formula], *dtypes, master, sparse)
+    return Sweep(SweepKind(kind), stage, variant, *rest)
 
 
 class GpuEngine(Engine):
-    def __init__(
-        self, backend: GpuBackend, library: Library, device: Device, norm: Array, skipped: Array
-    ) -> None:
-        super().__init__(library, device, norm, skipped)
-        self._backend = backend
+    backend: "GpuBackend"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         self._packer = SettingsPacker(self, by_address=True)
         self._eager: _Resident | None = None
 
-    def load(self, job: Job) -> list[Variant]:
-        assert isinstance(job.work, Plan)
-        settings = self._packer.pack(job)
-        resident = self._resident = self._choose_resident(job.capturing)
+    def load(self, table: Table | Sequence[Staged], settings: Settings) -> Sequence[Variant]:
+        assert isinstance(table, Table)
+        packed = self._packer.pack(settings)
+        resident = self._resident = self._choose_resident(settings.capturing)
         resident.owners["numbers"] = self._packer.referenced
-        if resident.revision != job.work.revision:
-            self._upload_table(resident, job.work)
-        if resident.packed_settings != settings:
+        if resident.revision != table.revision:
+            self._upload_table(resident, table)
+        if resident.packed_settings != packed:
             resident.packed_settings = b""  # In case a signal's handler raises in between.
-            self._upload(resident, "settings", settings)
-            resident.packed_settings = settings
-        self._chunk_size = job.work.chunk_size
-        return [batch.variant for batch in resident.batches if not batch.deferred]
+            self._upload(resident, "settings", packed)
+            resident.packed_settings = packed
+        return resident.variants
 
     def hand_over_memory(self) -> object:
         owners, self._resident.owners = self._resident.owners, {}
@@ -132,71 +143,67 @@ class GpuEngine(Engine):
         resident.addresses[name] = self.library.address(array)
         resident.owners[name] = array, host_buffer
 
-    def _upload_table(self, resident: _Resident, plan: Plan) -> None:
+    def _upload_table(self, resident: _Resident, table: Table) -> None:
         resident.revision = -1
-        blob, resident.row_count, resident.partial_count, batches = plan.tables.contents(plan.table)
-        resident.batches = [Batch._make((_variant(*codes), *rest)) for codes, *rest in batches]
+        blob, resident.row_count, resident.tensor_count, codes = table.binder.contents(table.number)
+        sweeps = [_sweep(*own) for own in codes]
         # HIP counts a grid's threads in 32 bits. Only sparse rows can need so many blocks.
-        most = 2**32 // (32 * self._backend.tuning.warps)
-        if self.device.kind == ROCM and any(b.chunk_count >= most for b in resident.batches):
+        most = 2**32 // (32 * self.backend.tuning.warps)
+        if self.device.kind == ROCM and any(sweep.block_count >= most for sweep in sweeps):
             raise ValueError(f"an AMD GPU cannot update {most:,} or more sparse rows in one step")
-        present = {batch.variant.formula for batch in resident.batches}
-        resident.prepare = Prepare(tuple(sorted(present, key=formulas.INDEX.__getitem__)))
+        present = {sweep.variant.formula for sweep in sweeps}
+        resident.formulas = tuple(sorted(present, key=formulas.INDEX.__getitem__))
+        resident.variants = [*dict.fromkeys(s.variant for s in sweeps if s.stage != NORM_STAGE)]
+        resident.norm_partials = sum(s.block_count for s in sweeps if s.stage == NORM_STAGE)
         self._upload(resident, "rows", blob)
-        needed = resident.row_count * table.PREPARED_BYTES + resident.partial_count * 8
+        needed = resident.row_count * PREPARED_BYTES + resident.norm_partials * 8
         if needed > resident.scratch_bytes:
-            scratch = resident.owners["scratch"] = self.library.empty(
-                (needed,), "uint8", self.device
-            )
-            resident.addresses["scratch"], resident.scratch_bytes = (
-                self.library.address(scratch),
-                needed,
-            )
-        resident.revision = plan.revision
+            scratch = self.library.empty((needed,), "uint8", self.device)
+            resident.owners["scratch"], resident.scratch_bytes = scratch, needed
+            resident.addresses["scratch"] = self.library.address(scratch)
+        resident.launches = {}
+        for sweep in sweeps:
+            launch = resident.launch_of(sweep, table.chunk_size)
+            resident.launches.setdefault(sweep.stage, []).append(launch)
+        resident.revision = table.revision
 
-    def _launch(self, kernel: Kernel, blocks: int, *arguments: int) -> None:
+    def _launch(self, kernel: Kernel, blocks: int, arguments: Arguments) -> None:
         if blocks:
-            a, b, c, d, e = arguments
-            self._backend.launcher(kernel, self.device)(
-                blocks, (a, b, c, d, e), self._resident.stream
-            )
+            self.backend.launcher(kernel, self.device)(blocks, arguments, self._resident.stream)
 
-    def _launch_batch(self, kernel: Kernel, blocks: int, batch: Batch, scratch: int) -> None:
-        rows = self._resident.addresses["rows"]
-        starts = rows + self._resident.row_count * table.ROW_BYTES + batch.first_start * 4
-        first_row = rows + batch.first_row * table.ROW_BYTES
-        self._launch(kernel, blocks, first_row, starts, scratch, batch.row_count, self._chunk_size)
-
-    def measure_norm(self) -> None:
+    def run(self, stage: int) -> None:
         resident = self._resident
-        partials = resident.addresses["scratch"] + resident.row_count * table.PREPARED_BYTES
         with self.library.on(self.device):
-            for batch in resident.batches:
-                own = partials + batch.first_partial * 8
-                self._launch_batch(
-                    PartialNorms(batch.variant.grad, batch.variant.traversal),
-                    batch.partial_count,
-                    batch,
-                    own,
-                )
-            self._launch(
-                TotalNorm(),
-                1,
-                partials,
-                resident.addresses["settings"],
-                resident.partial_count,
-                0,
-                0,
-            )
+            if stage in (MEASURE_STAGE, UPDATE_STAGE):
+                self._prepare(previews=stage == MEASURE_STAGE)
+            for launch in resident.launches.get(stage, ()):
+                self._launch(*launch)
+            if stage == NORM_STAGE:
+                settings, count = resident.addresses["settings"], resident.norm_partials
+                self._launch(TotalNorm(), 1, (resident.partials, settings, count, 0, 0))
 
-    def update(self) -> None:
-        resident = self._resident
-        rows, settings, prepared = (resident.addresses[k] for k in ("rows", "settings", "scratch"))
-        blocks = -(-resident.row_count // (32 * self._backend.tuning.warps))
-        with self.library.on(self.device):
-            arguments = rows, settings, prepared, resident.row_count, self._packer.rate_bits
-            self._launch(resident.prepare, blocks, *arguments)
-            for batch in resident.batches:
-                if not batch.deferred:
-                    own = prepared + batch.first_row * table.PREPARED_BYTES
-                    self._launch_batch(batch.variant, batch.chunk_count, batch, own)
+    def _prepare(self, *, previews: bool) -> None:
+        resident, at = self._resident, self._resident.addresses
+        rows = resident.row_count if previews else resident.tensor_count
+        blocks = -(-rows // (32 * self.backend.tuning.warps))
+        arguments = at["rows"], at["settings"], at["scratch"], rows, self._packer.rate_bits
+        self._launch(Prepare(resident.formulas, previews), blocks, arguments)
+
+
+class GpuBackend(Backend):
+    engine_type = GpuEngine
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tuning = Tuning()
+        self._launchers: dict[tuple[Device, Kernel, Tuning], Launcher] = {}
+
+    @abc.abstractmethod
+    def build(self, kernel: Kernel, device: Device) -> Launcher:
+        """Called with `device` current."""
+
+    def launcher(self, kernel: Kernel, device: Device) -> Launcher:
+        key = device, kernel, self.tuning
+        if key not in self._launchers:
+            self._launchers[key] = self.build(kernel, device)
+        return self._launchers[key]

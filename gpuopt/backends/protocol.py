@@ -11,31 +11,25 @@ from gpuopt.spec.table import Variant
 from gpuopt.state.parameter import Group, Parameter
 
 if TYPE_CHECKING:
-    from gpuopt._native import Tables
+    from gpuopt._native import Binder
 
 
-class Plan(NamedTuple):
-    """One device's table in the native planner."""
+class Table(NamedTuple):
+    """One device's rows and sweeps, which native code holds."""
 
-    tables: "Tables"
-    table: int
+    binder: "Binder"
+    number: int
     revision: int
     chunk_size: int
-
-
-class Place(NamedTuple):
-    """Where a tensor stands in its step."""
-
-    group: int
-    seed: int  # From `shard_seed`.
-    norm_weight: float
 
 
 class Staged(NamedTuple):
     """A tensor for the backend that needs no table. Its arrays are dense, in `order`."""
 
     param: Parameter
-    place: Place
+    group: int
+    seed: int  # From `shard_seed`.
+    norm_weight: float
     order: Shape
     written: dict[str, Array]  # "weight", "step" and the state.
     grad: Array
@@ -43,10 +37,9 @@ class Staged(NamedTuple):
 
 
 @dataclass(slots=True)
-class Job:
-    """One device's part of a step."""
+class Settings:
+    """What holds for one device's whole step."""
 
-    work: Plan | Sequence[Staged]
     groups: Sequence[Group]
     max_grad_norm: float | None
     grad_scale: Number
@@ -63,29 +56,28 @@ class Job:
 class Engine(abc.ABC):
     """Runs one optimizer's steps on one device."""
 
-    def __init__(self, library: Library, device: Device, norm: Array, skipped: Array) -> None:
-        self.library, self.device = library, device
+    def __init__(
+        self, backend: "Backend", library: Library, device: Device, norm: Array, skipped: Array
+    ) -> None:
+        self.backend, self.library, self.device = backend, library, device
         self.norm, self.skipped = norm, skipped
 
     @abc.abstractmethod
-    def load(self, job: Job) -> Sequence[Variant]:
+    def load(self, table: Table | Sequence[Staged], settings: Settings) -> Sequence[Variant]:
         """Does all that can fail, and writes nothing. Returns the variants compiled on demand."""
 
     def hand_over_memory(self) -> object:
-        """What the job that was just loaded for a capture reads. The caller must keep it alive."""
+        """What the step that was just loaded for a capture reads. The caller must keep it alive."""
         raise NotImplementedError
 
     @abc.abstractmethod
-    def measure_norm(self) -> None:
-        """Writes the norm of this device's unscaled gradients to `norm`."""
-
-    @abc.abstractmethod
-    def update(self) -> None:
-        """Prepares and updates, or skips, given the global norm in `norm`."""
+    def run(self, stage: int) -> None:
+        """That of the norm writes this device's to `norm`. Later ones find the global one there."""
 
 
 class Backend(abc.ABC):
     name: str
+    engine_type: type[Engine]
 
     def __init__(self) -> None:
         # (device, variant, with clipping) for each check against NumPy that has passed.
@@ -95,5 +87,5 @@ class Backend(abc.ABC):
     def obstacle(self, library: Library, device: Device) -> str | None:
         """Why this backend cannot update such arrays, and what to install."""
 
-    @abc.abstractmethod
-    def engine(self, library: Library, device: Device, norm: Array, skipped: Array) -> Engine: ...
+    def engine(self, library: Library, device: Device, norm: Array, skipped: Array) -> Engine:
+        return self.engine_type(self, library, device, norm, skipped)

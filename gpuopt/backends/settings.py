@@ -7,7 +7,7 @@ from numbers import Real
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array
 from gpuopt.backends import formulas
-from gpuopt.backends.protocol import Engine, Job
+from gpuopt.backends.protocol import Engine, Settings
 from gpuopt.errors import Naming
 from gpuopt.spec import table
 from gpuopt.spec.rule import SCHEDULED, Number, Rule, check_number, without_rounding_error
@@ -59,20 +59,20 @@ class SettingsPacker:
         self.rate_bits = 0
         self._capturing = False
 
-    def pack(self, job: Job) -> bytes:
-        self.referenced, self._capturing = [], job.capturing
+    def pack(self, settings: Settings) -> bytes:
+        self.referenced, self._capturing = [], settings.capturing
         parts = [
-            table.FLOAT.pack(job.max_grad_norm or 0),
-            self._scalar("grad_scale", job.grad_scale),
-            self._scalar("found_inf", job.found_inf),
+            table.FLOAT.pack(settings.max_grad_norm or 0),
+            self._scalar("grad_scale", settings.grad_scale),
+            self._scalar("found_inf", settings.found_inf),
             self._norm,
-            self._skipped if job.counts_skips else _ABSENT,
+            self._skipped if settings.counts_skips else _ABSENT,
         ]
         passed = None
-        for index, group in enumerate(job.groups):
+        for index, group in enumerate(settings.groups):
             rate = self._scalar("lr", group.lr)
             is_constant = self._by_address and not table.SCALAR.unpack(rate)[1]
-            if job.capturing and is_constant:
+            if settings.capturing and is_constant:
                 raise RuntimeError(
                     f"Capturing a step needs lr as a tensor on {self._device}, or a graph would "
                     f"replay this rate for ever; group {index} has lr={group.lr!r}"

@@ -9,7 +9,7 @@ from typing import Any
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape, SparseRows, View
 from gpuopt.arrays.overlap import first_overlap, may_be_overwritten
-from gpuopt.backends.protocol import Place, Staged
+from gpuopt.backends.protocol import Staged
 from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
 from gpuopt.spec import formats
 from gpuopt.state.entry import fit_entry
@@ -21,10 +21,8 @@ _WEIGHT = "weight"
 class Admitted:
     """One tensor's arrays as a kernel needs them. Nothing of the caller's has been written."""
 
-    def __init__(
-        self, param: Parameter, place: Place, grad: Array, old_entry: Mapping[str, Any] | None
-    ) -> None:
-        self.param, self.place = param, place
+    def __init__(self, param: Parameter, grad: Array, old_entry: Mapping[str, Any] | None) -> None:
+        self.param = param
         self.keys: Array | None = None
         self.order = param.order
         with Naming(f"the gradient of {param.name}"):
@@ -106,8 +104,9 @@ class Admitted:
         if grad_is_aliased or dtype != self.grad_view.dtype or not _lies_in(self.grad_view, order):
             self.grad = arrays.converted(self.grad, param.library, dtype, param.view.device, order)
 
-    def staged(self) -> Staged:
-        return Staged(self.param, self.place, self.order, self.written, self.grad, self.keys)
+    def staged(self, group: int, seed: int, norm_weight: float) -> Staged:
+        arrays = self.written, self.grad, self.keys
+        return Staged(self.param, group, seed, norm_weight, self.order, *arrays)
 
     def write_back(self) -> None:
         for original, copy in self._write_backs:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuopt import arrays
-from gpuopt.dispatch.runner import Loaded
+from gpuopt.dispatch.step import Step
 from gpuopt.spec.formats import numpy_dtype
 
 
@@ -28,10 +28,10 @@ class Captures:
     def __bool__(self) -> bool:
         return bool(self._live)
 
-    def keep(self, loaded: Loaded) -> None:
+    def keep(self, step: Step) -> None:
         """For as long as the graph lives, or this object where the library cannot say."""
-        self._live.add(kept := _Kept([*_arrays_of(loaded), *loaded.engines_memory]))
-        if not loaded.engines[0].library.give_to_graph(kept):
+        self._live.add(kept := _Kept([*_arrays_of(step), *step.graph_memory]))
+        if not next(iter(step.engines.values())).library.give_to_graph(kept):
             self._without_a_graph.append(kept)
 
 
@@ -51,14 +51,14 @@ def check_holds(name: str, dtype: str, value: float) -> None:
         )
 
 
-def _arrays_of(loaded: Loaded) -> list[Any]:
-    request, found = loaded.request, []
+def _arrays_of(step: Step) -> list[Any]:
+    request, found = step.request, []
     for param, grad, entry in zip(request.params, request.grads, request.states, strict=True):
         if grad is not None:
             found += [param, *entry.values()]
             # Held here, a captured backward pass could not reuse its gradients' memory.
             found += [] if arrays.library_of(grad).graphs_own_temporaries else [grad]
-    for position, tensor in loaded.work.admitted.items():
+    for position, tensor in step.plan.admitted.items():
         is_staged = tensor.grad is not request.grads[position]
         found += [*[tensor.grad] * is_staged, tensor.keys, *tensor.written.values()]
     return [own.alias(x) for x in found if (own := arrays.library_for(x.__class__))]

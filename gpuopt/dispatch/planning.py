@@ -1,4 +1,4 @@
-"""Turns a request into each device's work, through the native planner or without it."""
+"""Turns a request into each device's table, through the native planner or without it."""
 
 import contextlib
 import functools
@@ -9,23 +9,24 @@ from typing import Any, NamedTuple
 from gpuopt import arrays, extension
 from gpuopt.arrays import Device, Library
 from gpuopt.arrays.numpy import dtype_name
-from gpuopt.backends.protocol import Place, Plan, Staged
+from gpuopt.backends.protocol import Staged, Table
 from gpuopt.dispatch.admission import Admitted, stage_all
-from gpuopt.dispatch.request import Request
+from gpuopt.dispatch.request import Request, Wave
 from gpuopt.dispatch.templates import Template, binding_of
 from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
+from gpuopt.spec.rule import SweepKind
 from gpuopt.state.entry import Entry
 from gpuopt.state.fetching import with_host_copies
 from gpuopt.state.parameter import Parameter
 
 
-class Work(NamedTuple):
-    by_device: dict[Device, Plan | Sequence[Staged]]
+class Plan(NamedTuple):
+    tables: dict[Device, Table | Sequence[Staged]]
     admitted: dict[int, Admitted]  # By position: the tensors that took the careful path.
     new_entries: dict[int, Entry]  # By position: the state to put in place when the step writes.
     active: int  # How many parameters have a gradient.
-    has_table: bool = True
+    waves: Sequence[Wave] = ()
 
 
 def _dtype_code(dtype: Any) -> int:
@@ -41,11 +42,12 @@ def _note_and_access(seen: set[Library], array_type: Any) -> object:
     return library.native_access(array_type)
 
 
-class WorkBuilder:
+class Planner:
     def __init__(self) -> None:
         self.libraries: dict[Device, Library] = {}  # The one that launches on each device.
         self.seen_libraries: set[Library] = set()
         self.weight_libraries: set[Library] = set()
+        self.needs_preview = False  # Whether some rule's first sweep is not its update.
         self._sparse: set[int] = set()  # Positions last bound to a sparse gradient.
         self._bound_for: object = None
         if not extension.missing:
@@ -58,17 +60,19 @@ class WorkBuilder:
         if not extension.missing:
             self.binder.release()
 
-    def without_table(self, request: Request, seed: int) -> Work:
+    def without_table(self, request: Request, seed: int) -> Plan:
         """For the NumPy backend: every tensor takes the careful path."""
-        _check_groups(request)
+        self._read_groups(request)
+        self._bound_for = None
         present = [i for i, grad in enumerate(request.grads) if grad is not None]
-        admitted = self._admit(request, present, seed)
+        admitted = self._admit(request, present)
         by_device: dict[Device, Any] = {}
-        for tensor in admitted.values():
-            by_device.setdefault(tensor.param.view.device, []).append(tensor.staged())
-        return Work(by_device, admitted, _changed_entries(admitted), len(present), has_table=False)
+        for i, tensor in admitted.items():
+            staged = tensor.staged(*_standing(request, i, tensor.param, seed))
+            by_device.setdefault(tensor.param.view.device, []).append(staged)
+        return Plan(by_device, admitted, _changed_entries(admitted), len(present))
 
-    def with_table(self, request: Request, seed: int) -> Work:
+    def with_table(self, request: Request, seed: int) -> Plan:
         is_new = self._forget_if_stale(request, seed)
         grads = self._with_sparse_rows(request) if self._sparse else request.grads
         states, admitted = request.states, {}
@@ -81,13 +85,14 @@ class WorkBuilder:
         if flagged:
             admitted = self._admit_flagged(replace(request, states=states), grads, flagged, seed)
             fresh |= _changed_entries(admitted)
-        tables = enumerate(self.binder.finish(self.chunk_size))
-        by_device: dict[Device, Plan | Sequence[Staged]] = {
-            Device(kind, number): Plan(self.binder, index, revision, self.chunk_size)
-            for index, (kind, number, revision) in tables
+        if waves := request.waves_of(request) if request.waves_of else ():
+            self._add_pieces(waves)
+        tables: dict[Device, Table | Sequence[Staged]] = {
+            Device(kind, number): Table(self.binder, index, revision, self.chunk_size)
+            for index, (kind, number, revision) in enumerate(self.binder.finish(self.chunk_size))
         }
-        if by_device.keys() <= self.libraries.keys():
-            return Work(by_device, admitted, fresh, self.binder.active)
+        if tables.keys() <= self.libraries.keys():
+            return Plan(tables, admitted, fresh, self.binder.active, waves)
         self._bound_for = None  # Parameters have moved to a new device, together with their state.
         return self.with_table(request, seed)
 
@@ -96,11 +101,26 @@ class WorkBuilder:
         groups = [(g.rule.layout, g.state_dtype, g.master_weights) for g in request.groups]
         if (current := (seed, request.shared_norm, groups, request.group_of)) == self._bound_for:
             return False
-        _check_groups(request)
+        self._read_groups(request)
         self.binder.forget()
         self._sparse.clear()
         self._bound_for = current
         return True
+
+    def _read_groups(self, request: Request) -> None:
+        for group in request.groups:
+            formats.check_state_dtype(group.rule, group.state_dtype)
+        first_sweeps = {group.rule.formula.first_sweep for group in request.groups}
+        self.needs_preview = bool(first_sweeps - {SweepKind.UPDATE})
+
+    def _add_pieces(self, waves: Sequence[Wave]) -> None:
+        for index, wave in enumerate(waves):
+            kinds = (SweepKind.EMIT, wave.emitted), (SweepKind.ABSORB, wave.absorbed)
+            for (kind, workspace), stage in zip(kinds, table.stages_of_wave(index), strict=True):
+                if workspace is not None:
+                    view = arrays.library_of(workspace).view(workspace)
+                    dtype = table.dtype_code(view.dtype)
+                    self.binder.add_pieces(wave.pieces, kind, stage, view.address, dtype)
 
     def _bind_by_templates(
         self, request: Request, positions: Iterable[int], seed: int
@@ -136,10 +156,10 @@ class WorkBuilder:
                 name = request.name_of(flagged[0])
                 raise ValueError(f"{name} cannot be updated: {self.binder.problem}")
             # All of them again, since they are checked for overlap together.
-            admitted = self._admit(request, sorted({*admitted, *flagged}), seed)
+            admitted = self._admit(request, sorted({*admitted, *flagged}))
             params, fitted_grads, states = list(request.params), list(grads), list(request.states)
             for i, tensor in admitted.items():
-                self._bind(i, tensor)
+                self._bind(i, tensor, _standing(request, i, tensor.param, seed))
                 params[i], states[i] = tensor.weight, tensor.written
                 fitted_grads[i] = tensor.grad if tensor.keys is None else (tensor.grad, tensor.keys)
             flagged = self.binder.read(params, fitted_grads, states)
@@ -155,13 +175,12 @@ class WorkBuilder:
                     grads[i] = arrays.library_of(grad).sparse_rows(grad) or grad
         return grads
 
-    def _admit(self, request: Request, positions: Iterable[int], seed: int) -> dict[int, Admitted]:
+    def _admit(self, request: Request, positions: Iterable[int]) -> dict[int, Admitted]:
         admitted, found = {}, list(request.parameters(positions))
         entries = with_host_copies(((p, request.states[i]) for i, _, p in found), loading=False)
-        for (i, group, param), entry in zip(found, entries, strict=True):
+        for (i, _, param), entry in zip(found, entries, strict=True):
             self._note(param)
-            place = Place(group, shard_seed(seed, param.shard), request.norm_share(i))
-            admitted[i] = Admitted(param, place, request.grads[i], entry)
+            admitted[i] = Admitted(param, request.grads[i], entry)
         stage_all(list(admitted.values()))
         return admitted
 
@@ -170,19 +189,19 @@ class WorkBuilder:
         self.libraries.setdefault(param.view.device, param.library)
         self.weight_libraries.add(param.library)
 
-    def _bind(self, position: int, tensor: Admitted) -> None:
+    def _bind(self, position: int, tensor: Admitted, standing: tuple[int, int, float]) -> None:
         is_sparse = tensor.keys is not None
         if is_sparse:
             self._sparse.add(position)
         else:
             self._sparse.discard(position)
-        self.binder.bind(position, is_sparse, *tensor.place, *binding_of(tensor.param))
+        self.binder.bind(position, is_sparse, *standing, *binding_of(tensor.param))
+
+
+def _standing(request: Request, i: int, param: Parameter, seed: int) -> tuple[int, int, float]:
+    """A tensor's group, its seed and its share of the squared norm."""
+    return request.group_of[i], shard_seed(seed, param.shard), request.norm_share(i)
 
 
 def _changed_entries(admitted: dict[int, Admitted]) -> dict[int, Entry]:
     return {k: tensor.entry for k, tensor in admitted.items() if tensor.changes_state}
-
-
-def _check_groups(request: Request) -> None:
-    for group in request.groups:
-        formats.check_state_dtype(group.rule, group.state_dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.spec.rule import Number
@@ -21,11 +21,14 @@ class SharedNorm(NamedTuple):
     device: Device
 
 
-class MatrixWork(Protocol):
-    """What updates the tensors whose rule goes by whole matrices. The table leaves them out."""
+class Wave(NamedTuple):
+    """Pieces of tensors whose directions are emitted, transformed and absorbed together."""
 
-    def load(self, step: Any) -> Callable[[], None]:
-        """Does all that can fail, given the step's `Passes`. Returns what writes."""
+    device: Device
+    pieces: bytes  # Each as `table.PIECE`: a position, a first element, a size and an offset,
+    emitted: Array  # which is into this workspace
+    absorbed: Array | None  # and into this one.
+    transform: Callable[[], None]  # Must not fail, since earlier sweeps have written.
 
 
 @dataclass(slots=True)
@@ -42,7 +45,8 @@ class Request:
     grad_scale: Number = 1.0
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
-    matrices: MatrixWork | None = None
+    # For the tensors whose formula emits. It does all that can fail, and writes nothing of theirs.
+    waves_of: Callable[["Request"], Sequence[Wave]] | None = None
     replaces_state: bool = False  # `states` stands in for other state, which the step ends.
 
     @property

@@ -22,7 +22,6 @@ def binding_of(param: Parameter) -> tuple[Any, ...]:
         formulas.INDEX[rule.formula],
         table.dtype_code(format.weight),
         table.dtype_code(format.state_storage),
-        rule.by_matrix,
         tuple((array.field, array.key, array.plain_key) for array in param.state_arrays),
     )
 

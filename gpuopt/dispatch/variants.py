@@ -34,7 +34,7 @@ def rules_for_every_loop(variant: Variant) -> tuple[Rule, Rule]:
     usual = _with(rule, decoupled_weight_decay=True, **dict.fromkeys(flags, False))
     if variant.sparse:  # One loop serves both, and no decay is allowed.
         return usual, rule
-    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": variant.formula.overwrites}
+    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": variant.formula.emits}
     in_place = {"amsgrad": "inplace"} if getattr(rule, "amsgrad", None) is False else {}
     return usual, _with(rule, **penalty, **in_place, **dict.fromkeys(flags, True))
 
@@ -46,7 +46,7 @@ def all_variants() -> Iterator[Variant]:
         yield Variant(formula, "float64", "float64", "float64", False, sparse)
         states = map(formats.storage_of, formats.accepted_states(formula.slots))
         floats = formats.FLOAT32_MATH
-        weights = ("float32",) if formula.overwrites else floats
+        weights = ("float32",) if formula.emits else floats
         for weight, grad, state in itertools.product(weights, floats, states):
             for master in (False, True) if weight in formats.HALF_WIDTH else (False,):
                 yield Variant(formula, weight, grad, state, master, sparse)

@@ -7,13 +7,16 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array, Device, Library
-from gpuopt.dispatch.request import Request
-from gpuopt.dispatch.runner import Runner, Unverified, global_norm
+from gpuopt.backends.protocol import Engine
+from gpuopt.dispatch.engines import Engines
+from gpuopt.dispatch.planning import Planner
+from gpuopt.dispatch.request import Request, Wave
+from gpuopt.dispatch.step import Step
 from gpuopt.dispatch.variants import rules_for_every_loop
 from gpuopt.options import Options
 from gpuopt.spec import formats
 from gpuopt.spec.state import COUNT
-from gpuopt.spec.table import Variant
+from gpuopt.spec.table import PIECE, Variant
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry
 from gpuopt.state.parameter import Group, Parameter
@@ -105,7 +108,6 @@ def _one_step(
                 params[-1:], entries[-1:], [rng.standard_normal(shape)], lambda _: entries[-1]
             )
 
-    runner = Runner()
     request = Request(
         groups,
         [tensor.group for tensor in _TENSORS],
@@ -115,13 +117,16 @@ def _one_step(
         str,
         entries.__getitem__,
     )
-    loaded = runner.load(
-        request, Options(backend=backend, max_grad_norm=20.0 if clipping else None)
-    )
-    found: dict[str, list[NDArray[Any]]] = {}
-    if clipping:
-        found["norm"] = [arrays.to_numpy(global_norm(loaded.engines, request))]
-    runner.write(loaded)
+    if variant.formula.emits:  # Into the weights, where the reference leaves the direction too.
+        request.waves_of = lambda _: [
+            Wave(device, PIECE.pack(k, 0, p.view.size, 0), p.array, None, lambda: None)
+            for k, p in enumerate(params)
+        ]
+    options = Options(backend=backend, max_grad_norm=20.0 if clipping else None)
+    step = Step(Planner(), Engines(), request, options)
+    norm = step.measure()
+    found: dict[str, list[NDArray[Any]]] = {"norm": [arrays.to_numpy(norm)]} if clipping else {}
+    step.write()
 
     for param, entry in zip(params, entries, strict=True):
         found.setdefault("step", []).append(arrays.to_numpy(entry["step"]))
@@ -165,8 +170,8 @@ def compare(
     return Outcome(largest, problem)
 
 
-def check(kernel: Unverified) -> None:
-    backend, library, device, variant, clipping = kernel
+def check(engine: Engine, variant: Variant, clipping: bool) -> None:
+    backend, library, device = engine.backend, engine.library, engine.device
     if problem := compare(backend.name, library, device, variant, clipping).problem:
         raise RuntimeError(
             f"gpuopt's {backend.name} backend disagrees with NumPy on {device} for {variant}: "

@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from gpuopt import extension, rules
 from gpuopt.dispatch.captures import check_graph_can_follow
 from gpuopt.dispatch.dispatcher import Dispatcher
-from gpuopt.dispatch.request import MatrixWork, Request
+from gpuopt.dispatch.request import Request
 from gpuopt.optim import checkpoints, graphs, groups, inheritance, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.partial_steps import WholeStepCheck
@@ -32,7 +32,6 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     rule_type: ClassVar[type[Rule]]
-    _matrices: MatrixWork | None = None
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Keywords]
@@ -170,15 +169,18 @@ class FusedOptimizer(torch.optim.Optimizer):
             entries,
             groups.Names(self.param_groups),
             lambda position: self._entry_to_fill(params[position]),
-            matrices=self._matrices,
         )
         request.grad_scale, request.found_inf = self._handover.scale_and_overflow(self)
         if self.options.max_grad_norm:
             self._whole_step.check(self.param_groups)
             request.shared_norm = self._shared_norms.get(params, self.options.clip_group)
+        self._complete(request)
         self._dispatcher.step(request, self.options)
         if self._state_is_new:
             self._note_sparse_gradients()
+
+    def _complete(self, request: Request) -> None:
+        """Adds what a rule of several sweeps needs between them."""
 
     def _read_groups(self) -> list[Group]:
         return self._groups.read(self.param_groups, self.defaults)

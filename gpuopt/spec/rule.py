@@ -28,6 +28,16 @@ class Traversal(enum.IntEnum):
     EVERY_ROW = 2  # All rows, though the gradient is sparse.
 
 
+class SweepKind(enum.IntEnum):
+    """What one launch does with a batch of rows."""
+
+    NORM = 0  # A measure of the gradient alone: adds up its squares.
+    MEASURE = 1  # Runs the formula without storing, and adds up the terms that it yields.
+    UPDATE = 2
+    EMIT = 3  # Advances the state, and writes the direction to a workspace.
+    ABSORB = 4  # Steps the weights along what a workspace holds.
+
+
 class Coding(enum.IntEnum):
     """What a slot's 8-bit codes mean. docs/formats.md specifies each."""
 
@@ -61,10 +71,14 @@ class Formula:
     slots: tuple[Slot, ...] = ()
     sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
     product: str | None = None  # The key of a running product, one number per tensor, from 1.
-    overwrites: bool = False  # The rule's `change` replaces the weight, which is only a workspace.
+    first_sweep: SweepKind = SweepKind.UPDATE  # An update follows a measure, an absorb an emit.
 
     def __repr__(self) -> str:
         return self.name
+
+    @property
+    def emits(self) -> bool:
+        return self.first_sweep is SweepKind.EMIT
 
     @property
     def has_moments(self) -> bool:
@@ -126,9 +140,10 @@ def check_same_variant(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None
 
 
 def check_one_pass(rule: "Rule") -> None:
-    """For the front ends that have no matrix products."""
-    if rule.formula.overwrites:
-        raise TypeError(f"{type(rule).__name__} is only available for torch, as gpuopt.optim.Muon")
+    """For the front ends whose step is one update."""
+    if rule.formula.first_sweep is not SweepKind.UPDATE:
+        name = type(rule).__name__
+        raise TypeError(f"{name} is only available for torch, as gpuopt.optim.{name}")
 
 
 class Rule:
@@ -145,8 +160,6 @@ class Rule:
     optional_slots: ClassVar[tuple[Slot, ...]] = ()
     # If not, state without a count, as other libraries save it, is taken as past its first step.
     needs_count: ClassVar[bool] = True
-    # Whether a weight's step depends on its whole matrix, so that it takes two passes.
-    by_matrix: ClassVar[bool] = False
 
     lr: Number
     weight_decay: Number

@@ -6,7 +6,7 @@ import struct
 from ctypes import c_double, c_float, c_int32, c_int64, c_uint32
 from typing import NamedTuple
 
-from gpuopt.spec.rule import Formula, Traversal
+from gpuopt.spec.rule import Formula, SweepKind, Traversal
 
 DTYPES = (
     *("float64", "float32", "bfloat16", "float16", "uint8"),
@@ -59,7 +59,7 @@ class RowFlag(enum.IntEnum):
     GRAD_ALIGNED = 2
     SPARSE = 4
     FLOAT64 = 8
-    COUNTED = 16
+    ABSORBS = 16
 
 
 class Scalar(ctypes.Structure):
@@ -144,14 +144,24 @@ class Variant(NamedTuple):
         )
 
 
-class Batch(NamedTuple):
-    """The tensors of one launch: `Batch` in kernels/planner.h."""
+# As in kernels/planner.h: an engine runs a step's sweeps by rising stage.
+NORM_STAGE, MEASURE_STAGE, UPDATE_STAGE = range(3)
 
+
+def stages_of_wave(index: int) -> tuple[int, int]:
+    """Those of its emit and its absorb."""
+    emit = UPDATE_STAGE + 1 + 2 * index
+    return emit, emit + 1
+
+
+class Sweep(NamedTuple):
+    """One launch over a batch of rows: `Sweep` in kernels/planner.h."""
+
+    kind: SweepKind
+    stage: int
     variant: Variant
     first_row: int
     row_count: int
     first_start: int
-    chunk_count: int
+    block_count: int
     first_partial: int
-    partial_count: int
-    deferred: bool

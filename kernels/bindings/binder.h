@@ -17,7 +17,7 @@ constexpr size_t kAhead = 3;  // Tensors to prefetch ahead.
 
 // What Python decided about one parameter, which holds until its arrays stop fitting it.
 struct Binding {
-  bool bound = false, sparse = false, deferred = false;
+  bool bound = false, sparse = false;
   i32 formula = 0;
   Dtype weight{}, state{};
   i32 group = 0;
@@ -38,10 +38,9 @@ class Binder : public Tables {
 
   // Each of `arrays` is (field, key, plain key or None), from gpuopt/spec/state.py.
   void bind(size_t position, bool sparse, i32 group, u32 seed, double norm_weight, i32 formula,
-            int weight, int state, bool deferred, nb::tuple arrays) {
+            int weight, int state, nb::tuple arrays) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
-    Binding b{true, sparse,      deferred, formula, Dtype(weight), Dtype(state), group,
-              seed, norm_weight, {},       {}};
+    Binding b{true, sparse, formula, Dtype(weight), Dtype(state), group, seed, norm_weight, {}, {}};
     for (const nb::handle array : arrays) {
       const size_t field = nb::cast<size_t>(array[0]);
       if (field >= kFields) throw nb::value_error("a row has no such field");
@@ -93,7 +92,7 @@ class Binder : public Tables {
   bool read_rest(const Binding& b, PyObject* param, PyObject* grad, PyObject* entry) {
     Tensor& t = tensor_;
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
-    t.formula = b.formula, t.state = b.state, t.sparse = b.sparse, t.deferred = b.deferred;
+    t.formula = b.formula, t.state = b.state, t.sparse = b.sparse;
     t.group = b.group;
     t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = b.keys[kMaster].is_valid();
     if (!read_grad(b, param, grad)) return false;

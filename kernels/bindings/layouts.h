@@ -10,15 +10,15 @@
 
 namespace gpuopt::python {
 
-// For each formula: (name, (its slots' codings, narrowest state, sparse traversal, has a product)).
+// For each formula, its name and the other fields of its `Traits`.
 inline nanobind::list describe_formulas() {
   nanobind::list formulas;
   for (const Traits& t : all_traits()) {
     nanobind::list codings;
     for (int k = 0; k < t.slots; ++k) codings.append(int(t.codings[k]));
     formulas.append(nanobind::make_tuple(
-        t.name,
-        nanobind::make_tuple(codings, int(t.narrowest_state), int(t.sparse), t.has_product)));
+        t.name, nanobind::make_tuple(codings, int(t.narrowest_state), int(t.sparse), t.has_product,
+                                     int(t.first_sweep))));
   }
   return formulas;
 }
@@ -43,7 +43,10 @@ inline nanobind::dict describe_layouts() {
   found["Prepared.coefficients"] = offsetof(Prepared, float32);
   OFFSET(Prepared, key), OFFSET(Prepared, flags);
   FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);
-  FLAG(Row::kCounted);
+  FLAG(Row::kAbsorbs);
+  FLAG(SweepKind::kNorm), FLAG(SweepKind::kMeasure), FLAG(SweepKind::kUpdate),
+      FLAG(SweepKind::kEmit), FLAG(SweepKind::kAbsorb);
+  FLAG(kNormStage), FLAG(kMeasureStage), FLAG(kUpdateStage);
   FLAG(Field::kCount), FLAG(Field::kProduct), FLAG(Field::kMaster), FLAG(Field::kSlots),
       FLAG(Field::kScales);
   FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);

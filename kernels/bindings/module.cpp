@@ -13,19 +13,16 @@ namespace gpuopt::python {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // Optimizers often outlive the interpreter's last collection.
-  nb::class_<Tables>(m, "Tables")
-      .def(nb::init<>())
-      .def("plan_pass", &Tables::plan_pass)
-      .def("finish", &Tables::finish)
-      .def("contents", &Tables::contents)
-      .def("cpu_norm", &Tables::run_on_cpu<cpu::norm>)
-      .def("cpu_update", &Tables::run_on_cpu<cpu::update>);
-  nb::class_<Binder, Tables>(m, "Binder")
+  nb::class_<Binder>(m, "Binder")
       .def(nb::init<nb::callable, nb::callable>())
       .def("forget", &Binder::forget)
       .def("release", &Binder::release)
       .def("bind", &Binder::bind)
       .def("read", &Binder::read)
+      .def("add_pieces", &Binder::add_pieces)
+      .def("finish", &Binder::finish)
+      .def("contents", &Binder::contents)
+      .def("run_on_cpu", &Binder::run_on_cpu)
       .def_ro("active", &Binder::active)
       .def_ro("problem", &Binder::problem);
   m.def("instruction_sets", [] {

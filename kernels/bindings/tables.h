@@ -15,16 +15,13 @@ namespace nb = nanobind;
 
 class Tables {
  public:
-  // Starts over as one pass of `whole`'s deferred tensors. In `pieces`, an address is still an
-  // index into the workspace at `base`.
-  void plan_pass(const Tables& whole, nb::bytes pieces, i64 base, bool is_first, int dtype) {
-    begin();
+  // In `pieces`, an address is still an index into the workspace at `base`.
+  void add_pieces(nb::bytes pieces, int kind, i32 stage, i64 base, int dtype) {
     for (size_t at = 0; at + sizeof(Piece) <= pieces.size(); at += sizeof(Piece)) {
       Piece piece;
       std::memcpy(&piece, pieces.c_str() + at, sizeof piece);
       piece.address = base + piece.address * bytes_of(Dtype(dtype));
-      planner_.add_piece(whole.planner_, piece, is_first ? Pass::kFirst : Pass::kSecond,
-                         Dtype(dtype));
+      planner_.add_piece(piece, SweepKind(kind), stage, Dtype(dtype));
     }
   }
 
@@ -45,27 +42,25 @@ class Tables {
     if (!blob.is_valid()) throw nb::python_error();
     std::memcpy(PyBytes_AS_STRING(blob.ptr()), t.rows.data(), row_bytes);
     std::memcpy(PyBytes_AS_STRING(blob.ptr()) + row_bytes, t.starts.data(), start_bytes);
-    nb::list batches;
-    for (const Batch& b : t.batches) {
-      const Variant& v = b.variant;
-      batches.append(
-          nb::make_tuple(nb::make_tuple(v.formula, int(v.weight), int(v.grad), int(v.state),
-                                        v.master, v.traversal != Traversal::kDense),
-                         b.first_row, b.row_count, b.first_start, b.chunk_count, b.first_partial,
-                         b.partial_count, b.deferred));
+    nb::list sweeps;
+    for (const Sweep& s : t.sweeps) {
+      const Variant& v = s.variant;
+      const nb::tuple variant = nb::make_tuple(v.formula, int(v.weight), int(v.grad), int(v.state),
+                                               v.master, v.traversal != Traversal::kDense);
+      sweeps.append(nb::make_tuple(int(s.kind), s.stage, variant, s.first_row, s.row_count,
+                                   s.first_start, s.block_count, s.first_partial));
     }
-    return nb::make_tuple(blob, t.rows.size(), t.partial_count, batches);
+    return nb::make_tuple(blob, t.rows.size(), t.tensor_count, sweeps);
   }
 
-  template <auto kStage>
-  void run_on_cpu(size_t index, nb::bytes settings, size_t isa, int threads) const {
+  void run_on_cpu(size_t index, nb::bytes settings, size_t isa, int threads, i32 stage) {
     const Table& t = table(index);
     std::vector<i64> aligned(settings.size() / sizeof(i64));
     std::memcpy(aligned.data(), settings.c_str(), aligned.size() * sizeof(i64));
     const cpu::Isa& loops = *cpu::supported_isas().at(isa);
     const nb::gil_scoped_release unlocked;
-    kStage(t, *reinterpret_cast<const Settings*>(aligned.data()), loops,
-           threads ? threads : cpu::default_threads());
+    cpu::run(t, stage, *reinterpret_cast<const Settings*>(aligned.data()), prepared_, loops,
+             threads ? threads : cpu::default_threads());
   }
 
  protected:
@@ -80,6 +75,7 @@ class Tables {
   }
 
   const std::vector<Table>* tables_ = nullptr;
+  std::vector<Prepared> prepared_;  // Of the CPU's table.
 };
 
 }  // namespace gpuopt::python

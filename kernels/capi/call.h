@@ -54,9 +54,9 @@ struct Workspace {
     const auto aligned = [](size_t bytes) { return (bytes + 15) / 16 * 16; };
     rows = aligned(sizeof(Settings) + rule_count * sizeof(Group));
     starts = rows + tensor_count * sizeof(Row);
-    prepared = aligned(starts + 2 * tensor_count * sizeof(i32));
+    prepared = aligned(starts + 4 * tensor_count * sizeof(i32));
     partials = prepared + tensor_count * sizeof(Prepared);
-    norm = partials + (kPartialBudget + tensor_count) * sizeof(double);
+    norm = partials + tensor_count * kMaxNormBlocks * sizeof(double);
     size = norm + sizeof(double);
   }
 };

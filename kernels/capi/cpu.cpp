@@ -38,8 +38,9 @@ void run_on_cpu(Call call) {
   call.default_norm_to(reinterpret_cast<i64>(&norm));
   const cpu::Isa& isa = *cpu::supported_isas()[0];
   const int threads = call.options.threads ? call.options.threads : cpu::default_threads();
-  if (call.measures_norm) cpu::norm(call.table, call.settings(), isa, threads);
-  if (call.updates) cpu::update(call.table, call.settings(), isa, threads);
+  std::vector<Prepared> prepared;
+  if (call.measures_norm) cpu::run(call.table, kNormStage, call.settings(), prepared, isa, threads);
+  if (call.updates) cpu::run(call.table, kUpdateStage, call.settings(), prepared, isa, threads);
 }
 
 }  // namespace gpuopt::capi

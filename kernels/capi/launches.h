@@ -20,7 +20,7 @@ struct Parcel {
 
 template <class F, Dtype kWeight, Dtype kState, bool kMaster>
 Kernel if_variant_is(const Variant& v) {
-  if constexpr (F::accepts(kState) && !F::kOverwrites)
+  if constexpr (F::accepts(kState) && F::kFirstSweep == SweepKind::kUpdate)
     if (v.weight == kWeight && v.grad == kWeight && v.state == kState && v.master == kMaster)
       return cuda::update_dense<cuda::Static<F, int(kWeight), int(kWeight), int(kState), kMaster>>;
   return nullptr;
@@ -76,8 +76,8 @@ void enqueue(Call call, Stream stream) {
   if (!base || base % 16 || call.options.workspace_size < at.size)
     throw Failure{GPUOPT_INVALID_ARGUMENT,
                   "workspace needs " + std::to_string(at.size) + " bytes, aligned to 16"};
-  for (const Batch& batch : table.batches)
-    if (!(call.updates ? update_kernel(batch.variant) : norm_kernel(batch.variant)))
+  for (const Sweep& sweep : table.sweeps)
+    if (!(call.updates ? update_kernel(sweep.variant) : norm_kernel(sweep.variant)))
       throw Failure{GPUOPT_UNSUPPORTED,
                     "the CUDA library takes fp32 weights with fp32 or bf16 state, and bf16 weights "
                     "with bf16 or 8-bit "
@@ -85,24 +85,26 @@ void enqueue(Call call, Stream stream) {
 
   call.default_norm_to(base + at.norm);
   upload(call, at, base, stream);
-  const auto launch_batch = [&](Kernel kernel, int blocks, const Batch& batch, i64 scratch) {
-    if (blocks == 0) return;
-    stream.launch(kernel, blocks, base + at.rows + batch.first_row * sizeof(Row),
-                  base + at.starts + batch.first_start * sizeof(i32), scratch, batch.row_count,
-                  table.chunk_size);
+  const auto run = [&](i32 stage) {
+    for (const Sweep& s : table.sweeps) {
+      if (s.stage != stage || s.block_count == 0) continue;
+      const bool is_norm = s.kind == SweepKind::kNorm;
+      const i64 scratch = is_norm ? at.partials + s.first_partial * sizeof(double)
+                                  : at.prepared + s.first_row * sizeof(Prepared);
+      stream.launch(is_norm ? norm_kernel(s.variant) : update_kernel(s.variant), s.block_count,
+                    base + at.rows + s.first_row * sizeof(Row),
+                    base + at.starts + s.first_start * sizeof(i32), base + scratch, s.row_count,
+                    table.chunk_size);
+    }
   };
   if (call.measures_norm) {
-    for (const Batch& batch : table.batches)
-      launch_batch(norm_kernel(batch.variant), batch.partial_count, batch,
-                   base + at.partials + batch.first_partial * sizeof(double));
-    stream.launch(cuda::total_norm<>, 1, base + at.partials, base, table.partial_count, 0, 0);
+    run(kNormStage);
+    stream.launch(cuda::total_norm<>, 1, base + at.partials, base, table.norm_partials, 0, 0);
   }
   if (!call.updates) return;
   stream.launch(cuda::prepare<>, int(rows / cuda::kThreads + 1), base + at.rows, base,
                 base + at.prepared, rows, 0);
-  for (const Batch& batch : table.batches)
-    launch_batch(update_kernel(batch.variant), batch.chunk_count, batch,
-                 base + at.prepared + batch.first_row * sizeof(Prepared));
+  run(kUpdateStage);
 }
 
 }  // namespace gpuopt::capi

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
 #include "lanes.h"
 
@@ -156,39 +155,94 @@ void visit_sparse(const Isa& isa, const Row& row, const Variant& v, i64 begin, i
   }
 }
 
-// Calls visit(row index, first, count, gradient, dtype) over one of `parts` equal runs of chunks.
+// Calls visit(first, count, gradient, dtype) over chunks [begin, end) of a row.
 template <class Visit>
-void visit_part(const Isa& isa, const Table& table, const Batch& batch, int part, int parts,
-                bool updating, Visit visit) {
-  const i32* starts = &table.starts[batch.first_start];
-  const Variant& v = batch.variant;
-  const int first = first_chunk_of_part(batch.chunk_count, part, parts);
-  const int last = first_chunk_of_part(batch.chunk_count, part + 1, parts);
-  for (int r = row_of_chunk(starts, batch.row_count, first); starts[r] < last; ++r) {
-    const int index = batch.first_row + r;
-    const Row& row = table.rows[index];
-    const i64 begin = std::max(first, starts[r]) - starts[r];
-    const i64 end = std::min(last, starts[r + 1]) - starts[r];
-    if (begin == end) continue;
-    if (v.traversal != Traversal::kDense) {
-      visit_sparse(isa, row, v, begin, end, updating,
-                   [&](auto... elements) { visit(index, elements...); });
-    } else {
-      const i64 from = begin * table.chunk_size, to = std::min(row.size, end * table.chunk_size);
-      visit(index, from, to - from, element(row.grad, from, bytes_of(v.grad)), v.grad);
-    }
-  }
+void visit_chunks(const Isa& isa, const Row& row, const Variant& v, i64 chunk_size, i64 begin,
+                  i64 end, bool updating, Visit visit) {
+  if (v.traversal != Traversal::kDense)
+    return visit_sparse(isa, row, v, begin, end, updating, visit);
+  const i64 from = begin * chunk_size, to = std::min(row.size, end * chunk_size);
+  visit(from, to - from, element(row.grad, from, bytes_of(v.grad)), v.grad);
 }
 
-int task_count(const Table& table, const Batch& batch, int threads, int most) {
+int task_count(const Table& table, const Sweep& sweep, int threads) {
   i64 elements = 0;
-  for (int r = batch.first_row; r < batch.first_row + batch.row_count; ++r) {
+  for (int r = sweep.first_row; r < sweep.first_row + sweep.row_count; ++r) {
     const Row& row = table.rows[r];
-    const bool by_entry = batch.variant.traversal == Traversal::kTouchedRows;
+    const bool by_entry = sweep.variant.traversal == Traversal::kTouchedRows;
     elements += by_entry ? row.entries * row.width : row.size;
   }
-  return int(
-      std::min<i64>({1 + elements / kElementsPerTask, i64(threads) * kTasksPerThread, most}));
+  return int(std::min<i64>(
+      {1 + elements / kElementsPerTask, i64(threads) * kTasksPerThread, sweep.block_count}));
+}
+
+// Some of one row's blocks in a sweep.
+struct Blocks {
+  int row;         // In the table.
+  int start;       // The sweep's number for the row's first block.
+  int begin, end;  // Counted from there.
+  int of_row;
+};
+
+// Deals a sweep's blocks among the threads, and calls visit(Blocks, DenormalMode&) with each share.
+template <class Visit>
+void visit_blocks(const Table& table, const Sweep& sweep, int threads, Visit visit) {
+  const i32* starts = &table.starts[sweep.first_start];
+  const int tasks = task_count(table, sweep, threads);
+  parallel_for(tasks, threads, [&](int task) {
+    DenormalMode denormals;
+    const int first = first_chunk_of_part(sweep.block_count, task, tasks);
+    const int last = first_chunk_of_part(sweep.block_count, task + 1, tasks);
+    for (int r = row_of_chunk(starts, sweep.row_count, first); starts[r] < last; ++r) {
+      const int start = starts[r], next = starts[r + 1];
+      const Blocks blocks{sweep.first_row + r, start, std::max(first, start) - start,
+                          std::min(last, next) - start, next - start};
+      if (blocks.begin < blocks.end) visit(blocks, denormals);
+    }
+  });
+}
+
+// The plan alone fixes the partial sums and their order, so the thread count cannot show.
+void measure_norm(const Table& table, const Settings& settings, const Isa& isa, int threads) {
+  std::vector<double> partials(table.norm_partials);
+  for (const Sweep& sweep : table.sweeps) {
+    if (sweep.kind != SweepKind::kNorm) continue;
+    visit_blocks(table, sweep, threads, [&](Blocks blocks, DenormalMode&) {
+      const Row& row = table.rows[blocks.row];
+      const i64 chunks = chunks_of(row, sweep.variant.traversal, table.chunk_size);
+      for (int b = blocks.begin; b < blocks.end; ++b) {
+        double sum = 0;
+        visit_chunks(isa, row, sweep.variant, table.chunk_size,
+                     first_chunk_of_part(chunks, b, blocks.of_row),
+                     first_chunk_of_part(chunks, b + 1, blocks.of_row), false,
+                     [&](i64, i64 count, const char* grad, Dtype dtype) {
+                       sum += row.norm_weight * sum_of_squares(isa, grad, dtype, count);
+                     });
+        partials[sweep.first_partial + blocks.start + b] = sum;
+      }
+    });
+  }
+  double total = 0;
+  for (double partial : partials) total += partial;
+  store_norm(settings, total);
+}
+
+// Also emits and absorbs, whose rows point into a workspace.
+void update(const Table& table, const Sweep& sweep, const Prepared* prepared, const Isa& isa,
+            int threads) {
+  const UpdateLoop usual_loop = isa.update_loop(sweep.variant);
+  visit_blocks(table, sweep, threads, [&](Blocks blocks, DenormalMode& denormals) {
+    const Row& row = table.rows[blocks.row];
+    visit_chunks(isa, row, sweep.variant, table.chunk_size, blocks.begin, blocks.end, true,
+                 [&](i64 first, i64 count, const char* grad, Dtype dtype) {
+                   Variant v = sweep.variant;
+                   v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
+                   const UpdateLoop loop =
+                       dtype == sweep.variant.grad ? usual_loop : isa.update_loop(v);
+                   denormals.choose(prepared[blocks.row]);
+                   update_elements(loop, v, row, prepared[blocks.row], first, count, grad);
+                 });
+  });
 }
 
 }  // namespace
@@ -209,52 +263,20 @@ const std::vector<const Isa*>& supported_isas() {
   return isas;
 }
 
-// The plan alone fixes the partial sums and their order, so the thread count cannot show.
-void norm(const Table& table, const Settings& settings, const Isa& isa, int threads) {
-  std::vector<double> partials(table.partial_count);
-  for (const Batch& batch : table.batches) {
-    const int parts = batch.partial_count, tasks = task_count(table, batch, threads, parts);
-    parallel_for(tasks, threads, [&](int task) {
-      const int last = first_chunk_of_part(parts, task + 1, tasks);
-      for (int part = first_chunk_of_part(parts, task, tasks); part < last; ++part) {
-        [[maybe_unused]] const DenormalMode gradual;
-        double sum = 0;
-        visit_part(isa, table, batch, part, parts, false,
-                   [&](int r, i64, i64 count, const char* grad, Dtype dtype) {
-                     sum += table.rows[r].norm_weight * sum_of_squares(isa, grad, dtype, count);
-                   });
-        partials[batch.first_partial + part] = sum;
-      }
-    });
-  }
-  double total = 0;
-  for (double partial : partials) total += partial;
-  store_norm(settings, total);
-}
-
-void update(const Table& table, const Settings& settings, const Isa& isa, int threads) {
-  const std::unique_ptr<Prepared[]> prepared(new Prepared[table.rows.size()]);
+void run(const Table& table, i32 stage, const Settings& settings, std::vector<Prepared>& prepared,
+         const Isa& isa, int threads) {
   [[maybe_unused]] const DenormalMode gradual;  // XLA calls with flushing on.
-  count_skip(settings);
+  if (stage == kNormStage) return measure_norm(table, settings, isa, threads);
+  if (stage == kUpdateStage) count_skip(settings);
   if (skips(settings)) return;
-  for (size_t r = 0; r < table.rows.size(); ++r) prepare_row(table.rows[r], settings, prepared[r]);
-  for (const Batch& batch : table.batches) {
-    if (batch.deferred) continue;
-    const int tasks = task_count(table, batch, threads, batch.chunk_count);
-    const UpdateLoop usual_loop = isa.update_loop(batch.variant);
-    parallel_for(tasks, threads, [&](int task) {
-      DenormalMode denormals;
-      visit_part(isa, table, batch, task, tasks, true,
-                 [&](int r, i64 first, i64 count, const char* grad, Dtype dtype) {
-                   Variant v = batch.variant;
-                   v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
-                   const UpdateLoop loop =
-                       dtype == batch.variant.grad ? usual_loop : isa.update_loop(v);
-                   denormals.choose(prepared[r]);
-                   update_elements(loop, v, table.rows[r], prepared[r], first, count, grad);
-                 });
-    });
+  prepared.resize(table.rows.size());
+  if (stage <= kUpdateStage) {
+    const bool previews = stage == kMeasureStage;
+    for (size_t r = 0; r < (previews ? table.rows.size() : table.tensor_count); ++r)
+      prepare_row(table.rows[r], settings, prepared[r], previews);
   }
+  for (const Sweep& sweep : table.sweeps)
+    if (sweep.stage == stage) update(table, sweep, prepared.data(), isa, threads);
 }
 
 }  // namespace gpuopt::cpu

@@ -11,10 +11,9 @@ namespace gpuopt::cpu {
 // What this processor can run, fastest first. All give the same bits.
 const std::vector<const Isa*>& supported_isas();
 
-// Writes the norm of the table's gradients to settings.norm.
-void norm(const Table& table, const Settings& settings, const Isa& isa, int threads);
-
-// Prepares and updates every tensor. The groups follow `settings` in memory.
-void update(const Table& table, const Settings& settings, const Isa& isa, int threads);
+// Runs the sweeps of one stage. The groups follow `settings` in memory. `prepared` is scratch that
+// must last from one stage to the next.
+void run(const Table& table, i32 stage, const Settings& settings, std::vector<Prepared>& prepared,
+         const Isa& isa, int threads);
 
 }  // namespace gpuopt::cpu

@@ -69,7 +69,7 @@ class Elements {
 
  public:
   GPUOPT_INLINE void load(const Cursor<V>& at, int i) {
-    if (!V::Formula::kOverwrites) weight_.load(at.weight + i * bytes_of(V::kWeight));
+    if (!kEmits<typename V::Formula>) weight_.load(at.weight + i * bytes_of(V::kWeight));
     master_.load(at.master + i * V::kMasterBytes);
     GPUOPT_UNROLL
     for (int k = 0; k < V::kSlots; ++k) {

@@ -175,28 +175,26 @@ GPUOPT_INLINE double sparse_squares(const Row& row, i64 begin, i64 end, Traversa
   return sum;
 }
 
-// Each block sums the squares of an equal run of chunks.
+// Each block sums the squares of an equal run of one tensor's chunks.
 template <int kGradId, int kTraversalId>
 GPUOPT_KERNEL(64)
 partial_norms(i64 rows, i64 starts_address, i64 partials, i64 row_count, i64 chunk_size) {
   constexpr Dtype kGrad = Dtype(kGradId);
   constexpr Traversal kTraversal = Traversal(kTraversalId);
   const i32* starts = global<const i32>(starts_address);
-  const int first = first_chunk_of_part(starts[row_count], blockIdx.x, gridDim.x);
-  const int last = first_chunk_of_part(starts[row_count], blockIdx.x + 1, gridDim.x);
-  double sum = 0;
-  for (int r = row_of_chunk(starts, int(row_count), first); starts[r] < last; ++r) {
-    const Row& row = global<const Row>(rows)[r];
-    const i64 begin = first > starts[r] ? first - starts[r] : 0;
-    const i64 end = (last < starts[r + 1] ? last : starts[r + 1]) - starts[r];
-    const i64 from = begin * chunk_size,
-              to = end * chunk_size < row.size ? end * chunk_size : row.size;
-    sum += row.norm_weight *
-           (kTraversal != Traversal::kDense
-                ? sparse_squares<kGrad>(row, begin, end, kTraversal)
-                : dense_squares<kGrad>(global<const char>(row.grad) + from * bytes_of(kGrad),
-                                       to - from));
-  }
+  const int r = row_of_chunk(starts, int(row_count), blockIdx.x);
+  const Row& row = global<const Row>(rows)[r];
+  const i64 chunks = chunks_of(row, kTraversal, chunk_size);
+  const i64 part = blockIdx.x - starts[r], parts = starts[r + 1] - starts[r];
+  const i64 begin = first_chunk_of_part(chunks, part, parts),
+            end = first_chunk_of_part(chunks, part + 1, parts);
+  const i64 from = begin * chunk_size,
+            to = end * chunk_size < row.size ? end * chunk_size : row.size;
+  double sum = row.norm_weight *
+               (kTraversal != Traversal::kDense
+                    ? sparse_squares<kGrad>(row, begin, end, kTraversal)
+                    : dense_squares<kGrad>(global<const char>(row.grad) + from * bytes_of(kGrad),
+                                           to - from));
   sum = block_sum(sum);
   if (threadIdx.x == 0) global<double>(partials)[blockIdx.x] = sum;
 }
@@ -212,14 +210,14 @@ total_norm(i64 partials, i64 settings, i64 partial_count, i64, i64) {
   if (threadIdx.x == 0) store_norm(*global<const Settings>(settings), sum);
 }
 
-template <int = 0>
+template <bool kPreviews = false>
 GPUOPT_KERNEL(64)
 prepare(i64 rows, i64 settings_address, i64 prepared, i64 row_count, i64 rate_bits) {
   const Settings& settings = *global<const Settings>(settings_address);
   const i64 r = i64(blockIdx.x) * kThreads + threadIdx.x;
-  if (r == 0) count_skip(settings);
+  if (r == 0 && !kPreviews) count_skip(settings);
   if (r < row_count)
-    prepare_row(global<const Row>(rows)[r], settings, global<Prepared>(prepared)[r],
+    prepare_row(global<const Row>(rows)[r], settings, global<Prepared>(prepared)[r], kPreviews,
                 __hiloint2double(int(rate_bits >> 32), int(rate_bits)));
 }
 

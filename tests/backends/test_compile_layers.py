@@ -59,7 +59,7 @@ def test_sizes_addresses_and_options_make_no_new_triton_variant():
         from gpuopt import backends
         from perf.offline import StandInDriver
 
-        gpuopt.dispatch.verify.check = lambda _: None  # Nothing runs here.
+        gpuopt.dispatch.verify.check = lambda *_: None  # Nothing runs here.
         driver = StandInDriver("sm_90")
         backends.named("triton").obstacle = lambda *_: None
         for count, size, offset in [(1, 1, 0), (16, 4096, 0), (3, 77, 1), (200, 16, 0)]:

@@ -22,6 +22,9 @@ def test_the_tables_have_one_layout():
         for flag in getattr(table, f"{name}Flag", ()):
             layouts[f"{name}::k{flag.name.title().replace('_', '')}"] = flag
     layouts |= {f"Field::k{field.name.title()}": field for field in table.Field}
+    layouts |= {f"SweepKind::k{kind.name.title()}": kind for kind in table.SweepKind}
+    stages = table.NORM_STAGE, table.MEASURE_STAGE, table.UPDATE_STAGE
+    layouts |= zip(("kNormStage", "kMeasureStage", "kUpdateStage"), stages, strict=True)
     assert layouts == native.layouts()
     assert table.SCALAR.size == layouts["Scalar"]
     assert table.GROUP_END.size == layouts["Group"] - layouts["Group.formula"]

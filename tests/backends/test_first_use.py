@@ -19,7 +19,7 @@ from tests.support.targets import HAS_GPU
 
 def narrowest_variant(formula):
     state = formats.storage_of(formats.narrowest_state(formula.slots))
-    weight = "float32" if formula.overwrites else "bfloat16"
+    weight = "float32" if formula.emits else "bfloat16"
     return Variant(formula, weight, "bfloat16", state, master=False, sparse=False)
 
 

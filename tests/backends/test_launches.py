@@ -90,3 +90,18 @@ def test_auto_prefers_cupy_for_8bit_state_and_triton_otherwise(monkeypatch, miss
         chosen
         == {None: ["triton", "cupy"], "triton": ["cupy"] * 2, "cupy": ["triton"] * 2}[missing]
     )
+
+
+def test_a_tensors_part_of_the_norm_does_not_depend_on_its_neighbours(target):
+    grad, norms = randn(300_001, dtype=torch.float64).exp(), set()
+    for neighbour in (0, 20_000_000 if target.backend == "cpu" else 50_000):
+        params = [target.param(torch.zeros(size), grad.dtype) for size in (len(grad), neighbour)]
+        params[0].grad, params[1].grad = (
+            target.tensor(grad, grad.dtype),
+            torch.zeros_like(params[1]),
+        )
+        optimizer = target.optimizer("SGD", params, max_grad_norm=1.0)
+        optimizer.step()
+        norms.add(optimizer.grad_norm.item())
+    (norm,) = norms
+    assert norm == pytest.approx(grad.norm().item(), rel=1e-13)

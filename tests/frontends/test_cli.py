@@ -21,8 +21,8 @@ def test_verify_passes_every_cpu_variant(capsys):
 
 
 def test_verify_fails_on_a_mismatch(monkeypatch, capsys):
-    update = CpuEngine.update
-    monkeypatch.setattr(CpuEngine, "update", lambda self: (update(self), update(self)))
+    run = CpuEngine.run
+    monkeypatch.setattr(CpuEngine, "run", lambda *arguments: (run(*arguments), run(*arguments)))
     assert cli.main(["verify", "--backend", "cpu"]) == 1
     assert "FAILED cpu: Adam" in capsys.readouterr().out
 

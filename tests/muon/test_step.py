@@ -9,6 +9,7 @@ import torch
 
 import gpuopt.optim
 from gpuopt.optim.muon import iteration, stepping
+from tests.backends.test_launches import recording
 from tests.support.cases import each_format
 from tests.support.runs import assert_close, params_of, randn, run, set_grads, snapshot
 from tests.support.targets import CPU, NUMPY
@@ -320,3 +321,12 @@ def test_autocast_and_inference_mode_change_no_bit():
     with torch.autocast("cpu", torch.float16), torch.inference_mode():
         run(optimizer, 1)
     assert snapshot(run(optimizer, 1, 1)) == snapshot(run(mixed(CPU), 2))
+
+
+def test_all_waves_share_one_table_and_two_prepares(gpu_target, small_waves):
+    optimizer = run(mixed(gpu_target), 1)
+    with recording() as (launches, uploads):
+        optimizer.param_groups[0]["momentum"] = 0.9
+        run(optimizer, 1)
+    assert sorted(uploads) in (["settings"], ["rows", "settings"])
+    assert len(launches) == 3 + 2 * len(optimizer._matrices._waves) > 9

@@ -234,19 +234,19 @@ def test_every_signal_of_one_step_is_handled_though_the_first_raises(monkeypatch
     optimizer, handled, update = (
         run(CPU.optimizer("SGD", [CPU.param([0.0])]), 1),
         [],
-        CpuEngine.update,
+        CpuEngine.run,
     )
     handlers = {
         signal.SIGINT: signal.default_int_handler,
         signal.SIGTERM: lambda *_: handled.append(1),
     }
 
-    def interrupted_update(engine):
+    def interrupted_update(engine, stage):
         for number in handlers:
             signal.raise_signal(number)
-        update(engine)
+        update(engine, stage)
 
-    monkeypatch.setattr(CpuEngine, "update", interrupted_update)
+    monkeypatch.setattr(CpuEngine, "run", interrupted_update)
     with contextlib.ExitStack() as stack:
         for number, handler in handlers.items():
             stack.callback(signal.signal, number, signal.signal(number, handler))

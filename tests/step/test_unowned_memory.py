@@ -66,15 +66,15 @@ def test_state_that_is_replaced_during_a_step_outlives_it(target, monkeypatch):
     p = target.param(randn(100))
     optimizer = run(target.optimizer("Adam", [p]), 1)
     old, alive = weakref.ref(optimizer.state[p]["exp_avg"]), []
-    ((_, engine),) = optimizer._dispatcher.runner.engines.values()
-    update = engine.update
+    (engine,) = optimizer._dispatcher.engines.values()
+    update = engine.run
 
-    def update_after_another_thread_ran():
+    def update_after_another_thread_ran(stage):
         optimizer.state[p]["exp_avg"] = torch.zeros_like(p)
         alive.append(old() is not None)
-        update()
+        update(stage)
 
-    monkeypatch.setattr(engine, "update", update_after_another_thread_ran)
+    monkeypatch.setattr(engine, "run", update_after_another_thread_ran)
     optimizer.step()
     assert alive == [True]
     assert old() is None

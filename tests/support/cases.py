@@ -49,7 +49,7 @@ RULES = TORCH_RULES + TEXTBOOK_RULES
 ONE_PER_FORMULA = list(
     {getattr(rules, name)(**a).formula: (name, a) for name, a in reversed(RULES)}.values()
 )
-assert len(ONE_PER_FORMULA) == sum(not f.overwrites for f in rules.FORMULAS.values())
+assert len(ONE_PER_FORMULA) == len({f for rule in rules.RULES for f in rule.formulas})
 
 FORMATS = {
     "fp64": (torch.float64, {}),

@@ -31,7 +31,9 @@ def kernel_name(kernel: Kernel) -> str:
         return f"gpuopt::cuda::update_{'sparse' if kernel.sparse else 'dense'}<{static}>"
     if isinstance(kernel, PartialNorms):
         return f"gpuopt::cuda::partial_norms<{dtype_code(kernel.grad)}, {kernel.traversal:d}>"
-    return f"gpuopt::cuda::{'prepare' if isinstance(kernel, Prepare) else 'total_norm'}<>"
+    if isinstance(kernel, Prepare):
+        return f"gpuopt::cuda::prepare<{kernel.previews:d}>"
+    return "gpuopt::cuda::total_norm<>"
 
 
 def macros(tuning: Tuning) -> tuple[str, ...]:

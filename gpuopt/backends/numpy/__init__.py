@@ -1,35 +1,41 @@
 """The NumPy backend: the reference for the others, and the fallback without the extension."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from gpuopt import arrays
-from gpuopt.arrays import CPU, Array, Device, Library
+from gpuopt.arrays import CPU, Device, Library
 from gpuopt.backends.numpy.tensor import FlatTensor
-from gpuopt.backends.protocol import Backend, Engine, Job, Plan
+from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import host_value
-from gpuopt.spec.table import Variant
+from gpuopt.spec.table import NORM_STAGE, UPDATE_STAGE, Variant
 
 
 class NumpyEngine(Engine):
-    def load(self, job: Job) -> list[Variant]:
-        assert not isinstance(job.work, Plan)
-        job.check_not_capturing()
-        self._rules = [group.rule.with_floats(group.lr, host_value) for group in job.groups]
-        self._grad_scale = np.float64(host_value("grad_scale", job.grad_scale))
-        self._found_inf = host_value("found_inf", job.found_inf)
-        self._max_norm = job.max_grad_norm
-        self._tensors = [FlatTensor(work) for work in job.work]
+    def load(self, table: Table | Sequence[Staged], settings: Settings) -> list[Variant]:
+        assert not isinstance(table, Table)
+        settings.check_not_capturing()
+        self._rules = [group.rule.with_floats(group.lr, host_value) for group in settings.groups]
+        self._grad_scale = np.float64(host_value("grad_scale", settings.grad_scale))
+        self._found_inf = host_value("found_inf", settings.found_inf)
+        self._max_norm = settings.max_grad_norm
+        self._tensors = [FlatTensor(tensor) for tensor in table]
         return []
 
     @np.errstate(all="ignore")
-    def measure_norm(self) -> None:
+    def run(self, stage: int) -> None:
+        if stage == NORM_STAGE:
+            self._measure_norm()
+        elif stage == UPDATE_STAGE:
+            self._update()
+
+    def _measure_norm(self) -> None:
         squares = sum(t.norm_weight * t.sum_of_squares() for t in self._tensors)
         arrays.to_numpy(self.norm)[...] = np.sqrt(squares) / self._grad_scale
 
-    @np.errstate(all="ignore")
-    def update(self) -> None:
+    def _update(self) -> None:
         tensors, self._tensors = self._tensors, []  # Holds no gradient alive.
         norm = float(arrays.to_numpy(self.norm)) if self._max_norm else 0.0
         if self._found_inf or not math.isfinite(norm):
@@ -42,12 +48,10 @@ class NumpyEngine(Engine):
 
 class NumpyBackend(Backend):
     name = "numpy"
+    engine_type = NumpyEngine
 
     def obstacle(self, library: Library, device: Device) -> str | None:
         return None if device == CPU else "it needs host memory"
-
-    def engine(self, library: Library, device: Device, norm: Array, skipped: Array) -> Engine:
-        return NumpyEngine(library, device, norm, skipped)
 
 
 BACKEND = NumpyBackend()

@@ -28,7 +28,7 @@ def _apply(
     """The new weight. `g` is already unscaled and clipped."""
     if rule.maximize:
         g = -g
-    if rule.formula.overwrites:
+    if rule.formula.emits:
         return rule.change(g, state, t)
     if rule.decoupled_weight_decay:
         w = w * (1 - rule.lr * rule.weight_decay)
@@ -40,7 +40,7 @@ def _apply(
 class FlatTensor:
     def __init__(self, tensor: Staged) -> None:
         param = tensor.param
-        self.group, self._seed, self.norm_weight = tensor.place
+        self.group, self._seed, self.norm_weight = tensor.group, tensor.seed, tensor.norm_weight
         self._format, self._slots = param.format, param.rule.slots
         self._param, self._order = param, tensor.order
 

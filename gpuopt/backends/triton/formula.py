@@ -41,11 +41,11 @@ def apply(
     alternative = (c.flags & memory.ALTERNATIVE) != 0
     if V.is_usual:
         alternative = tl.full((), 0, tl.int1)
-    elif not V.overwrites:
+    elif not V.emits:
         g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
     UPDATE: tl.constexpr = V.update
     direction, state = UPDATE(g, state, c.own, alternative, V)
-    if not V.overwrites:
+    if not V.emits:
         direction = tl.fma(-c.rate, direction, w * c.shrink)
     return direction, state
 

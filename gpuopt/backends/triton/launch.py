@@ -64,6 +64,7 @@ class FormulaChain:
 @dataclass(frozen=True)
 class PrepareConstants(Constants):
     formulas: FormulaChain | None
+    previews: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class GradientConstants(Constants):
 class UpdateConstants(GradientConstants):
     ptx: bool  # Compiled for NVIDIA, as opposed to AMD or interpreted.
     update: Any
-    overwrites: bool
+    emits: bool
     slots: int
     codings: int  # Two bits for each slot.
     has_moments: bool
@@ -122,7 +123,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         traversal=int(variant.traversal),
         ptx=ptx,
         update=rules.FORMULAS[variant.formula.name][1],
-        overwrites=variant.formula.overwrites,
+        emits=variant.formula.emits,
         slots=len(slots),
         codings=sum(slot.coding << 2 * k for k, slot in enumerate(slots)),
         has_moments=variant.formula.has_moments,
@@ -164,7 +165,7 @@ def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[
         for formula in kernel.formulas:
             own_prepare = rules.FORMULAS[formula.name][0]
             chain = FormulaChain(formulas.INDEX[formula], own_prepare, chain is not None, chain)
-        return prepare.prepare, PrepareConstants(*shared, chain)
+        return prepare.prepare, PrepareConstants(*shared, chain, kernel.previews)
     return norm.total_norm, Constants(*shared)
 
 

@@ -56,21 +56,25 @@ def partial_norms(
     chunk_size: tl.int64,
     V: tl.constexpr,
 ) -> None:
-    starts = starts.to(tl.int64)
-    part, chunks = tl.program_id(0).to(tl.int64), start_of(starts, row_count).to(tl.int64)
-    first, last = chunks * part // tl.num_programs(0), chunks * (part + 1) // tl.num_programs(0)
-    sums = tl.full((V.threads if V.traversal != memory.DENSE else 16 * V.threads,), 0, tl.float64)
-    r = memory.row_of_chunk(starts, row_count, first).to(tl.int64)
-    while start_of(starts, r) < last:
-        row, start = rows + r * ROW.bytes, start_of(starts, r)
-        begin, end = tl.maximum(first - start, 0), tl.minimum(last, start_of(starts, r + 1)) - start
-        if V.traversal != memory.DENSE:
-            sums = _add_sparse(sums, row, begin, end, V)
-        else:
-            size = read(row + ROW.size, tl.int64)
-            sums = _add_dense(sums, row, begin * chunk_size, tl.minimum(end * chunk_size, size), V)
-        r += 1
-    tl.store((partials + 8 * part).to(tl.pointer_type(tl.float64)), tl.sum(sums, axis=0))
+    """Each block takes an equal run of one tensor's chunks."""
+    starts, block = starts.to(tl.int64), tl.program_id(0).to(tl.int64)
+    r = memory.row_of_chunk(starts, row_count, block).to(tl.int64)
+    row = rows + r * ROW.bytes
+    part, parts = block - start_of(starts, r), start_of(starts, r + 1) - start_of(starts, r)
+    size = read(row + ROW.size, tl.int64)
+    if V.traversal == memory.DENSE:
+        chunks = (size + chunk_size - 1) // chunk_size
+    elif V.traversal == memory.EVERY_ROW:
+        chunks = size // read(row + ROW.width, tl.int64)
+    else:
+        chunks = read(row + ROW.entries, tl.int32).to(tl.int64)
+    begin, end = chunks * part // parts, chunks * (part + 1) // parts
+    if V.traversal == memory.DENSE:
+        sums = tl.full((16 * V.threads,), 0, tl.float64)
+        sums = _add_dense(sums, row, begin * chunk_size, tl.minimum(end * chunk_size, size), V)
+    else:
+        sums = _add_sparse(tl.full((V.threads,), 0, tl.float64), row, begin, end, V)
+    tl.store((partials + 8 * block).to(tl.pointer_type(tl.float64)), tl.sum(sums, axis=0))
 
 
 @triton.jit(do_not_specialize=range(5))

@@ -48,13 +48,17 @@ def prepare(
     row = rows + tl.minimum(r, row_count - 1) * ROW.bytes
     count_at, count_dtype = read(row + ROW.count, tl.int64), read(row + ROW.count_dtype, tl.int32)
     count = memory.read_number(count_at, count_dtype, tl.zeros(r.shape, tl.float64))
+    count += 1
     row_flags = read(row + ROW.flags, tl.int32)
-    advances = (row_flags & memory.COUNTED) == 0
-    count = tl.where(advances, count + 1, count)
-    tl.debug_barrier()  # The compiler may have several threads read one count.
-    writes = tl.where(live, skip, 1) == 0
-    memory.write_number(count_at, count_dtype, count, writes & advances)
-    memory.write_scalar(settings + SETTINGS.skipped, skipped, (skip != 0) & (tl.program_id(0) == 0))
+    absorbs = (row_flags & memory.ABSORBS) != 0  # Its emit has unscaled, clipped and signed.
+    if P.previews:
+        writes = r < 0
+    else:
+        tl.debug_barrier()  # The compiler may have several threads read one count.
+        writes = tl.where(live, skip, 1) == 0
+        memory.write_number(count_at, count_dtype, count, writes)
+        counts_skip = (skip != 0) & (tl.program_id(0) == 0)
+        memory.write_scalar(settings + SETTINGS.skipped, skipped, counts_skip)
 
     group = settings + SETTINGS.bytes + read(row + ROW.group, tl.int32).to(tl.int64) * GROUP.bytes
     lr, decay = read_scalar(group + GROUP.lr), read_scalar(group + GROUP.weight_decay)
@@ -67,6 +71,7 @@ def prepare(
     decoupled = (options & memory.DECOUPLED_DECAY) != 0
     l2, shrink = tl.where(decoupled, 0.0, decay), tl.where(decoupled, 1 - lr * decay, 1.0)
     grad_factor = tl.where((options & memory.MAXIMIZE) != 0, factor * -1, factor)
+    grad_factor = tl.where(absorbs, 1.0, grad_factor)
     step = Step(count, lr, row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64, row, writes)
 
     out = prepared + r * PREPARED.bytes
@@ -75,7 +80,8 @@ def prepare(
         read(row + ROW.seed, tl.uint32) + encodings.mix(count.to(tl.int64).to(tl.uint32))
     )
     write(out + PREPARED.key, tl.uint32, key, live)
-    formula, flags = read(group + GROUP.formula, tl.int32), tl.where(l2 != 0, memory.L2, 0) | skip
+    formula = tl.where(absorbs, 0, read(group + GROUP.formula, tl.int32))
+    flags = tl.where(l2 != 0, memory.L2, 0) | skip
     FORMULAS: tl.constexpr = P.formulas
     _prepare_formulas(FORMULAS, step, numbers, formula, flags, out, live)
 

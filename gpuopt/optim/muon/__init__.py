@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from gpuopt import rules
+from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
@@ -71,6 +72,9 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._cycled.clear()
+
+    def _complete(self, request: Request) -> None:
+        request.waves_of = self._matrices.waves_of
 
     def _read_groups(self) -> list[Group]:
         for index, group in enumerate(self.param_groups):

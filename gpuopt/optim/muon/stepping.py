@@ -1,6 +1,6 @@
-"""Muon's part of a step. For each wave: the first pass, the iteration, the second pass."""
+"""Muon's part of a step: its waves, their workspace, and the iteration between emit and absorb."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,7 @@ from torch import Tensor
 
 from gpuopt import arrays, rules
 from gpuopt.arrays import CPU, Device
-from gpuopt.dispatch.passes import Passes
-from gpuopt.dispatch.request import Request
+from gpuopt.dispatch.request import Request, Wave
 from gpuopt.errors import Naming
 from gpuopt.optim.muon import iteration, waves
 from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
@@ -23,8 +22,8 @@ CPU_WAVE, GPU_WAVE = 1 << 22, 1 << 25
 _ALIGNMENT = 256
 
 
-class _Place(NamedTuple):
-    """Only matrices of one place share a wave."""
+class _Venue(NamedTuple):
+    """Only matrices of one venue share a wave."""
 
     device: Device
     torch_device: torch.device
@@ -36,19 +35,22 @@ class _Place(NamedTuple):
         return CPU_WAVE if self.device == CPU else GPU_WAVE
 
 
-class _Wave:
-    def __init__(self, place: _Place, owned: list[list[Stack]], idle: Collection[int]) -> None:
+class _Layout:
+    """One wave's matrices and their parts of the workspace."""
+
+    def __init__(self, venue: _Venue, owned: list[list[Stack]], idle: Collection[int]) -> None:
         """The parameters at the positions `idle` have no gradient on this rank."""
-        self.place = place
-        me = dist.get_rank(place.group) if place.group else 0
-        self._exchange = Exchange(place.group, owned) if place.group else None
+        self.venue = venue
+        me = dist.get_rank(venue.group) if venue.group else 0
+        self._exchange = Exchange(venue.group, owned) if venue.group else None
         self._batches = waves.batches_of(owned[me])
         self._owned = sum(stack.size for stack in owned[me])
-        pieces, self._held, self._has_gaps = [], 0, False
+        pieces, self._held = [], 0
+        self._gaps: list[slice] = []
         for stack in (stack for stacks in owned for stack in stacks):
             each = stack.matrix_size_on(me)
             if stack.position in idle:
-                self._has_gaps = True
+                self._gaps.append(slice(self._held, self._held + stack.length * each))
             else:
                 pieces.append((stack.position, stack.first * each, stack.length * each, self._held))
             self._held += stack.length * each
@@ -56,8 +58,8 @@ class _Wave:
 
     def regions(self) -> list[tuple[int, torch.dtype]]:
         """The size and dtype of each part of the workspace."""
-        wide = self.place.arithmetic
-        narrow = iteration.dtype_for(self.place.torch_device, wide)
+        wide = self.venue.arithmetic
+        narrow = iteration.dtype_for(self.venue.torch_device, wide)
         spare = [
             (span.stop - span.start) // (r.rows * r.columns) * iteration.spare_elements(r, narrow)
             for r, span in self._batches
@@ -65,26 +67,23 @@ class _Wave:
         own = [(self._owned, wide), (self._owned, narrow), (max(spare, default=0), narrow)]
         return [*own, (self._held, wide), (self._owned, wide)] if self._exchange else own
 
-    def load(self, passes: Passes, regions: Sequence[Tensor]) -> Callable[[], None]:
+    def in_workspace(self, regions: Sequence[Tensor]) -> Wave:
         directions, results, spare, *in_transit = regions
-        exchange, device = self._exchange, self.place.device
+        exchange = self._exchange
         shards, received = in_transit if exchange else (directions, results)
-        first = passes.load(device, self._pieces, shards, first=True)
-        second = passes.load(device, self._pieces, shards if exchange else results, first=False)
 
-        def run() -> None:
-            if self._has_gaps:
-                shards.zero_()
-            first()
+        def transform() -> None:
+            for gap in self._gaps:
+                shards[gap].zero_()
             if exchange:
                 exchange.gather(shards, received, directions)
             for recipe, span in self._batches:
                 iteration.iterate(recipe, directions[span], results[span], spare)
             if exchange:
                 exchange.scatter(results, received, shards)
-            second()
 
-        return run
+        absorbed = shards if exchange else results
+        return Wave(self.venue.device, self._pieces, shards, absorbed, transform)
 
 
 def _padded_bytes(regions: Sequence[tuple[int, torch.dtype]]) -> list[int]:
@@ -120,41 +119,37 @@ class MatrixStepper:
 
     def __init__(self) -> None:
         self._fingerprint: list[Any] = []
-        self._waves: list[_Wave] = []
-        self._agreed: dict[_Place, list[Any]] = {}
+        self._waves: list[_Layout] = []
+        self._agreed: dict[_Venue, list[Any]] = {}
         self._host_workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
 
-    def load(self, step: Passes) -> Callable[[], None]:
-        if (fingerprint := _fingerprint(step.request)) != self._fingerprint:
-            self._waves, self._fingerprint = self._plan(step.request), fingerprint
+    def waves_of(self, request: Request) -> list[Wave]:
+        if (fingerprint := _fingerprint(request)) != self._fingerprint:
+            self._waves, self._fingerprint = self._plan(request), fingerprint
         regions = [wave.regions() for wave in self._waves]
         needed: dict[Device, int] = {}
         for wave, own in zip(self._waves, regions, strict=True):
-            device = wave.place.device
+            device = wave.venue.device
             needed[device] = max(needed.get(device, 0), sum(_padded_bytes(own)))
         workspaces = {device: self._workspace(device, size) for device, size in needed.items()}
-        runs = [
-            wave.load(step, _carve(workspaces[wave.place.device], own))
+        return [
+            wave.in_workspace(_carve(workspaces[wave.venue.device], own))
             for wave, own in zip(self._waves, regions, strict=True)
         ]
-
-        def run_all() -> None:
-            for run in runs:
-                run()
-
-        return run_all
 
     def _workspace(self, device: Device, size: int) -> Tensor:
         """A GPU's returns to torch's allocator, for activations. Fresh host pages are slow."""
         library = arrays.named("torch")
         if device != CPU:
+            if library.is_capturing(device):
+                library.check_capture_is_own("Muon, whose products allocate memory")
             workspace: Tensor = library.empty((size,), "uint8", device)
             return workspace
         if len(self._host_workspace) < size:  # `zeros` asks for huge pages.
             self._host_workspace = library.zeros((size,), "uint8", device)
         return self._host_workspace
 
-    def _check_agreement(self, place: _Place, stacks: list[Stack], request: Request) -> None:
+    def _check_agreement(self, venue: _Venue, stacks: list[Stack], request: Request) -> None:
         # Only a name that the user or the model gave is sure to be the same on all ranks.
         names = [
             request.name_of(k).partition("'")[2] or getattr(request.params[k], PATH_ATTRIBUTE, "")
@@ -164,35 +159,35 @@ class MatrixStepper:
             (name, stack.first, stack.length, *stack.recipe[:2])
             for name, stack in zip(names, stacks, strict=True)
         ]
-        if self._agreed.get(place) != matrices:
-            check_ranks_agree(place.group, matrices, place.torch_device)
-            self._agreed[place] = matrices
+        if self._agreed.get(venue) != matrices:
+            check_ranks_agree(venue.group, matrices, venue.torch_device)
+            self._agreed[venue] = matrices
 
-    def _plan(self, request: Request) -> list[_Wave]:
+    def _plan(self, request: Request) -> list[_Layout]:
         idle = {k for k, grad in enumerate(request.grads) if grad is None}
         positions = [
             k
             for k, (param, group) in enumerate(zip(request.params, request.group_of, strict=True))
-            if request.groups[group].rule.by_matrix
+            if request.groups[group].rule.formula.emits
             # The other ranks may have a gradient for it, and would wait for this one's shard.
             and (k not in idle or (hasattr(param, "_local_tensor") and param.requires_grad))
         ]
-        by_place: dict[_Place, list[Stack]] = {}
+        by_venue: dict[_Venue, list[Stack]] = {}
         for position, _, param in request.parameters(positions):
             arithmetic = torch.promote_types(param.local.dtype, torch.float32)
-            place = _Place(param.view.device, param.local.device, arithmetic, None)
+            venue = _Venue(param.view.device, param.local.device, arithmetic, None)
             with Naming(param.name):
-                stacks = stacks_of(position, param, place.limit)
+                stacks = stacks_of(position, param, venue.limit)
             for stack in stacks:
                 if stack.cut or position not in idle:
                     group = stack.cut.group if stack.cut else None
-                    by_place.setdefault(place._replace(group=group), []).append(stack)
+                    by_venue.setdefault(venue._replace(group=group), []).append(stack)
         planned = []
-        for place, stacks in by_place.items():
-            if place.group:
-                self._check_agreement(place, stacks, request)
-            ranks = dist.get_world_size(place.group) if place.group else 1
+        for venue, stacks in by_venue.items():
+            if venue.group:
+                self._check_agreement(venue, stacks, request)
+            ranks = dist.get_world_size(venue.group) if venue.group else 1
             planned += [
-                _Wave(place, owned, idle) for owned in waves.deal(stacks, ranks, place.limit)
+                _Layout(venue, owned, idle) for owned in waves.deal(stacks, ranks, venue.limit)
             ]
         return planned

@@ -1,0 +1,25 @@
+"""One optimizer's engines, one for each device, and the numbers that it keeps on those devices."""
+
+from gpuopt import backends
+from gpuopt.arrays import Array, Device, Library
+from gpuopt.backends.protocol import Engine
+
+
+class Engines(dict[tuple[Device, str], Engine]):
+    """By device and requested backend."""
+
+    def __init__(self) -> None:
+        self.backend_names: dict[Device, str] = {}  # Of the last step on each.
+        self.status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
+
+    def add(self, library: Library, device: Device, requested: str, *, in_8bit: bool) -> None:
+        backend = backends.choose(requested, library, device, in_8bit)
+        self[device, requested] = backend.engine(library, device, *self.status_on(library, device))
+
+    def status_on(self, library: Library, device: Device) -> tuple[Array, Array]:
+        if device not in self.status:
+            self.status[device] = (
+                library.zeros((), "float64", device),
+                library.zeros((), "int64", device),
+            )
+        return self.status[device]
