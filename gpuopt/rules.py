@@ -516,6 +516,7 @@ class MuonMomentum(Rule):
 
 
 Triple: TypeAlias = tuple[float, float, float]
+_LARGEST_COEFFICIENT = 1e4  # The products may be in float16.
 
 
 def _triples(coefficients: Any, steps: int) -> tuple[Triple, ...]:
@@ -527,6 +528,11 @@ def _triples(coefficients: Any, steps: int) -> tuple[Triple, ...]:
         raise ValueError(
             "Coefficients must be a tuple of exactly 3 values, or one such for each of "
             f"ns_steps={steps}: ns_coefficients is {coefficients!r}"
+        )
+    if any(abs(x) > _LARGEST_COEFFICIENT for x in given.flat):
+        raise ValueError(
+            f"ns_coefficients must lie within {_LARGEST_COEFFICIENT:g} of zero, or the iteration "
+            f"would overflow: they are {coefficients!r}"
         )
     return tuple(map(tuple, np.broadcast_to(given, (steps, 3)).astype(float).tolist()))
 

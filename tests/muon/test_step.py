@@ -330,3 +330,28 @@ def test_all_waves_share_one_table_and_two_prepares(gpu_target, small_waves):
         run(optimizer, 1)
     assert sorted(uploads) in (["settings"], ["rows", "settings"])
     assert len(launches) == 3 + 2 * len(optimizer._matrices._waves) > 9
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_product_that_runs_out_of_memory_changes_nothing(target, steps_before, monkeypatch):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError("no room for the products' workspace")
+
+    optimizer = run(mixed(target), steps_before)
+    before = snapshot(optimizer)
+    monkeypatch.setattr(torch, "bmm", fail)
+    if target is NUMPY:  # It has no products of torch's to fail.
+        assert snapshot(run(optimizer, 1)) != before
+        return
+    with pytest.raises(torch.OutOfMemoryError):
+        run(optimizer, 1)
+    assert snapshot(optimizer) == before
+
+
+def test_coefficients_that_would_overflow_change_nothing(target):
+    optimizer = run(mixed(target), 1)
+    before = snapshot(optimizer)
+    optimizer.param_groups[0]["ns_coefficients"] = 1e39, 1, 1
+    with pytest.raises(ValueError, match="ns_coefficients must lie within"):
+        run(optimizer, 1)
+    assert snapshot(optimizer) == before

@@ -12,6 +12,7 @@ from gpuopt.rules import Triple
 # From the third iteration on, the Gram matrix has its eigenvalues around this. With it taken off
 # the diagonal, bfloat16 rounds smaller numbers, which halves the error on full-rank input.
 _CENTRE = 0.5
+REHEARSAL_ELEMENTS = 128
 
 
 class Recipe(NamedTuple):
@@ -94,14 +95,24 @@ def _run(
     return rest[0], 0
 
 
-def iterate(recipe: Recipe, directions: Tensor, result: Tensor, spare: Tensor) -> None:
-    """All three are flat. It overwrites `directions`, which is normalised before it is rounded."""
+def rehearse(scratch: Tensor) -> None:
+    """The first product on a thread or stream allocates memory of its own, and so may fail."""
+    x, gram = scratch[:REHEARSAL_ELEMENTS].zero_().view(2, 1, 8, 8)
+    torch.bmm(x, x.mT, out=gram)
+
+
+def iterate(
+    recipe: Recipe, directions: Tensor, result: Tensor, spare: Tensor, norms: Tensor
+) -> None:
+    """All four are flat. It overwrites `directions`, which is normalised before it is rounded."""
     shape = -1, recipe.rows, recipe.columns
     each = directions.view(shape)
     # Row by row: the CPU's one long sum falls short by 1%, and a steep polynomial then diverges.
-    norms = torch.linalg.vector_norm(each, dim=2, keepdim=True)
-    norms = torch.linalg.vector_norm(norms, dim=1, keepdim=True)
-    each.div_(norms.clamp_(min=max(recipe.eps, torch.finfo(each.dtype).tiny)))
+    of_rows = norms[: len(each) * recipe.rows].view(*each.shape[:2], 1)
+    of_matrices = norms[-len(each) :].view(-1, 1, 1)
+    torch.linalg.vector_norm(each, dim=2, keepdim=True, out=of_rows)
+    torch.linalg.vector_norm(of_rows, dim=1, keepdim=True, out=of_matrices)
+    each.div_(of_matrices.clamp_(min=max(recipe.eps, torch.finfo(each.dtype).tiny)))
 
     runs, side = _runs(recipe, result.dtype), min(recipe.rows, recipe.columns)
     spare = spare[: len(each) * spare_elements(recipe, result.dtype)]

@@ -60,15 +60,18 @@ class _Layout:
         """The size and dtype of each part of the workspace."""
         wide = self.venue.arithmetic
         narrow = iteration.dtype_for(self.venue.torch_device, wide)
-        spare = [
-            (span.stop - span.start) // (r.rows * r.columns) * iteration.spare_elements(r, narrow)
-            for r, span in self._batches
+        counts = [(r, (s.stop - s.start) // (r.rows * r.columns)) for r, s in self._batches]
+        spare = [count * iteration.spare_elements(r, narrow) for r, count in counts]
+        own = [
+            (self._owned, wide),
+            (self._owned, narrow),
+            (max([iteration.REHEARSAL_ELEMENTS, *spare]), narrow),
+            (max((count * (r.rows + 1) for r, count in counts), default=0), wide),
         ]
-        own = [(self._owned, wide), (self._owned, narrow), (max(spare, default=0), narrow)]
         return [*own, (self._held, wide), (self._owned, wide)] if self._exchange else own
 
     def in_workspace(self, regions: Sequence[Tensor]) -> Wave:
-        directions, results, spare, *in_transit = regions
+        directions, results, spare, norms, *in_transit = regions
         exchange = self._exchange
         shards, received = in_transit if exchange else (directions, results)
 
@@ -78,7 +81,7 @@ class _Layout:
             if exchange:
                 exchange.gather(shards, received, directions)
             for recipe, span in self._batches:
-                iteration.iterate(recipe, directions[span], results[span], spare)
+                iteration.iterate(recipe, directions[span], results[span], spare, norms)
             if exchange:
                 exchange.scatter(results, received, shards)
 
@@ -94,6 +97,10 @@ def _carve(workspace: Tensor, regions: Sequence[tuple[int, torch.dtype]]) -> lis
     sizes = _padded_bytes(regions)
     parts = workspace[: sum(sizes)].split(sizes)
     return [part.view(dtype)[:size] for part, (size, dtype) in zip(parts, regions, strict=True)]
+
+
+def _is_capturing(device: Device) -> bool:
+    return device != CPU and arrays.named("torch").is_capturing(device)
 
 
 def _fingerprint(request: Request) -> list[Any]:
@@ -132,16 +139,20 @@ class MatrixStepper:
             device = wave.venue.device
             needed[device] = max(needed.get(device, 0), sum(_padded_bytes(own)))
         workspaces = {device: self._workspace(device, size) for device, size in needed.items()}
-        return [
-            wave.in_workspace(_carve(workspaces[wave.venue.device], own))
-            for wave, own in zip(self._waves, regions, strict=True)
-        ]
+        planned, rehearsed = [], set()
+        for wave, own in zip(self._waves, regions, strict=True):
+            _, _, spare, *_ = carved = _carve(workspaces[wave.venue.device], own)
+            if wave.venue not in rehearsed and not _is_capturing(wave.venue.device):
+                iteration.rehearse(spare)
+            rehearsed.add(wave.venue)
+            planned.append(wave.in_workspace(carved))
+        return planned
 
     def _workspace(self, device: Device, size: int) -> Tensor:
         """A GPU's returns to torch's allocator, for activations. Fresh host pages are slow."""
         library = arrays.named("torch")
         if device != CPU:
-            if library.is_capturing(device):
+            if _is_capturing(device):
                 library.check_capture_is_own("Muon, whose products allocate memory")
             workspace: Tensor = library.empty((size,), "uint8", device)
             return workspace
