@@ -600,11 +600,11 @@ class Muon(MuonMomentum):
         return self.rate_factor(rows, columns) * x.reshape(direction.shape)
 
 
-_ALL: list[type[Rule]] = [
+ALL_RULES: list[type[Rule]] = [
     found for found in vars().values() if isinstance(found, type) and Rule in found.__mro__[1:]
 ]
 # Those whose step is one update. Every front end has them.
 RULES: tuple[type[Rule], ...] = tuple(
-    rule for rule in _ALL if rule.formulas[0].first_sweep is SweepKind.UPDATE
+    rule for rule in ALL_RULES if rule.formulas[0].first_sweep is SweepKind.UPDATE
 )
-FORMULAS: dict[str, Formula] = {f.name: f for rule in _ALL for f in rule.formulas}
+FORMULAS: dict[str, Formula] = {f.name: f for rule in ALL_RULES for f in rule.formulas}

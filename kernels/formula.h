@@ -48,16 +48,30 @@ struct Mode {
 
 template <class Formula>
 constexpr bool kEmits = Formula::kFirstSweep == SweepKind::kEmit;
+template <class Formula>
+constexpr bool kMeasures = Formula::kFirstSweep == SweepKind::kMeasure;
+
+// Adds one element's terms to the sums of a formula that measures, and returns its direction.
+template <class Formula, class T>
+GPUOPT_INLINE T add_terms(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode,
+                          T (&sums)[kMaxSums]) {
+  return Formula::update(g * c.grad_factor, w, state, c.own, mode, sums);
+}
 
 // Advances the state, and returns the new weight, or the direction that an emit stores for it.
 template <class Formula, class T>
 GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode) {
-  g = g * c.grad_factor;
-  // A branch, since zero times an infinite weight (a mask, say) would be NaN.
-  if (!kEmits<Formula> && mode.l2) g = lanes::fma(c.l2, w, g);
-  const T direction = Formula::update(g, state, c.own, mode);
-  if constexpr (kEmits<Formula>) return direction;
-  return lanes::fma(-c.rate, direction, w * c.shrink);
+  if constexpr (kMeasures<Formula>) {
+    T unused[kMaxSums] = {};
+    return lanes::fma(-c.rate, add_terms(w, g, state, c, mode, unused), w * c.shrink);
+  } else {
+    g = g * c.grad_factor;
+    // A branch, since zero times an infinite weight (a mask, say) would be NaN.
+    if (!kEmits<Formula> && mode.l2) g = lanes::fma(c.l2, w, g);
+    const T direction = Formula::update(g, state, c.own, mode);
+    if constexpr (kEmits<Formula>) return direction;
+    return lanes::fma(-c.rate, direction, w * c.shrink);
+  }
 }
 
 namespace formulas {
@@ -106,7 +120,10 @@ GPUOPT_INLINE double integer_power(double base, i64 exponent) {
 struct Step {
   const double count;  // From 1.
   const bool sparse, in_float64;
-  double rate;                   // Starts as lr.
+  double rate;    // Starts as lr.
+  double shrink;  // What the weight is multiplied by. Starts as decoupled decay has it.
+  const double decay;
+  const Totals* const totals;    // Null until the measure has run.
   double product = 1;            // The tensor's running product, for a formula that has one.
   bool alternative = false;      // Reaches `update` in its Mode.
   bool needs_denormals = false;  // Whether taking them for zero could show.

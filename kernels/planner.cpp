@@ -203,7 +203,8 @@ u32 alignment_flags(const Row& row, const Variant& v) {
 }
 
 // A measure's blocks follow from the tensor's size, so its sums depend on no other tensor.
-i64 blocks_of(SweepKind kind, i64 chunks) {
+i64 blocks_of(SweepKind kind, const Row& row, i64 chunks) {
+  if (kind == SweepKind::kMeasure) return (row.size + kMeasuredElements - 1) / kMeasuredElements;
   return kind == SweepKind::kNorm ? std::min({chunks, 64 + chunks / 16, kMaxNormBlocks}) : chunks;
 }
 
@@ -214,7 +215,7 @@ Sweep& add_sweep(Table& table, SweepKind kind, i32 stage, const Variant& v, i32 
   table.starts.push_back(0);
   for (i32 r = first_row; r < first_row + row_count; ++r) {
     const i64 own = chunks_of(table.rows[r], v.traversal, table.chunk_size);
-    chunks += own, blocks += blocks_of(kind, own);
+    chunks += own, blocks += blocks_of(kind, table.rows[r], own);
     table.starts.push_back(i32(blocks));
   }
   if (chunks > std::numeric_limits<i32>::max())
@@ -318,6 +319,7 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.norm_weight = t.norm_weight;
   row.seed = t.seed;
   row.group = t.group;
+  row.position = id;
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
   row.count_dtype = t.arrays[kCount].dtype;
@@ -409,6 +411,7 @@ void Planner::build(Table& table, i64 chunk_size) const {
   table.sweeps.clear();
   table.chunk_size = chunk_size;
   table.tensor_count = table.norm_partials = 0;
+  i32 measured_blocks = 0;
   for (const Batch& batch : batches_) {
     if (batch.rows.empty() || !(batch.device == table.device)) continue;
     const i32 count = i32(batch.rows.size());
@@ -418,7 +421,13 @@ void Planner::build(Table& table, i64 chunk_size) const {
     table.tensor_count += count;
     first.first_partial = table.norm_partials;
     table.norm_partials += first.block_count;
-    if (all_traits()[batch.variant.formula].first_sweep != SweepKind::kEmit)
+    const SweepKind kind = all_traits()[batch.variant.formula].first_sweep;
+    if (kind == SweepKind::kMeasure) {
+      Sweep& measure = add_sweep(table, kind, kMeasureStage, batch.variant, count);
+      measure.first_partial = measured_blocks;
+      measured_blocks += measure.block_count;
+    }
+    if (kind != SweepKind::kEmit)
       add_sweep(table, SweepKind::kUpdate, kUpdateStage, batch.variant, count);
   }
 }

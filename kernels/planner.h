@@ -61,7 +61,7 @@ struct Sweep {
   i32 first_row, row_count;
   i32 first_start;  // Of its row_count + 1 offsets, each that of a row's first block.
   i32 block_count;
-  i32 first_partial;
+  i32 first_partial;  // How many blocks the stage's earlier measures have.
 };
 
 // Consecutive elements of a tensor, and as many of a workspace.

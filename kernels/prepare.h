@@ -56,7 +56,7 @@ struct PrepareFormula {
   }
 };
 
-// A preview gives the same coefficients, but advances nothing.
+// A preview advances nothing, and has no sums yet.
 GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepared& out,
                                bool previews, double passed_rate = 0) {
   if (skips(settings)) {
@@ -82,12 +82,17 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   double numbers[kMaxNumbers];
   GPUOPT_UNROLL
   for (int k = 0; k < kMaxNumbers; ++k) numbers[k] = value_of(group.numbers[k]);
-  formulas::Step step{count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr};
+  const Totals* totals = settings.sums && !previews
+                             ? reinterpret_cast<const Totals*>(settings.sums) + row.position
+                             : nullptr;
+  formulas::Step step{
+      count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr, c.shrink, decay,
+      totals};
   if (row.product) step.product = load_number(row.product, row.product_dtype);
   if (count == 1 && step.product == 0) step.product = 1;  // In C, all state starts as zero bytes.
   formulas::Formulas::with(absorbs ? 0 : group.formula, PrepareFormula{step, numbers, c.own});
   if (row.product && !previews) store_number(row.product, row.product_dtype, step.product);
-  c.rate = step.rate;
+  c.rate = step.rate, c.shrink = step.shrink;
 
   if (step.in_float64) {
     out.float64 = c;

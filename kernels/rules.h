@@ -6,6 +6,7 @@
 //   Own<T>        the coefficients that `prepare` hands to `update`
 //   prepare       runs once per tensor, in float64
 //   update        runs once per element: advances the state, and returns what `rate` multiplies
+//                 If the formula measures, it also takes the weight, and sums to add terms to.
 //
 // T is a float, a double or a vector of them. Include its arithmetic (namespace `lanes`) first.
 #pragma once

@@ -70,7 +70,9 @@ enum Coding { kNonNegative, kSigned, kFine };
 constexpr int kMaxSlots = 4;
 constexpr int kMaxScaledSlots = 2;  // No formula with more slots accepts 8-bit state.
 constexpr int kScaleBlock = 32;
-constexpr int kMaxNumbers = 5;
+constexpr int kMaxNumbers = 6;
+constexpr int kMaxSums = 5;
+constexpr int kMeasuredElements = 16384;  // By one block of a formula's measure.
 constexpr int kOwnCoefficients = 8;
 // What a GPU thread with 8-bit state may use. Left to itself, ptxas spills to stay at 80.
 constexpr int kRegistersFor8Bit = 96;
@@ -123,6 +125,8 @@ struct Row {
   i32 group;
   u32 flags;
   Dtype count_dtype;
+  i32 position;  // Among the step's tensors, and so of its Totals.
+  i32 unused;
 };
 
 // A number given as a constant, or by address where that is not zero.
@@ -143,12 +147,18 @@ struct Group {
   u32 flags;
 };
 
+// What a formula's measure finds for one tensor. Ranks add up those of their shards.
+struct Totals {
+  double sums[kMaxSums], size;
+};
+
 // What holds for the whole step. The groups follow it in memory.
 struct Settings {
   double max_norm;  // Zero for no clipping.
   Scalar grad_scale, found_inf;
   Scalar norm;     // Written by the norm's last kernel and read by prepare.
   Scalar skipped;  // A counter to advance on a skip, if it has an address.
+  i64 sums;        // The address of each position's Totals, if a formula measures.
 };
 
 template <class T>

@@ -13,6 +13,7 @@ from gpuopt.backends.settings import SettingsPacker
 from gpuopt.spec.rule import Formula, SweepKind, Traversal
 from gpuopt.spec.table import (
     DTYPES,
+    MAX_SUMS,
     MEASURE_STAGE,
     NORM_STAGE,
     PREPARED_BYTES,
@@ -35,13 +36,23 @@ class TotalNorm:
 
 
 @dataclass(frozen=True)
+class Measure:
+    variant: Variant
+
+
+@dataclass(frozen=True)
+class TotalSums:
+    pass
+
+
+@dataclass(frozen=True)
 class Prepare:
     formulas: tuple[Formula, ...]  # Those in the table. Triton compiles no others.
     previews: bool = False  # Then it advances nothing.
 
 
 # A function on the GPU, with all that it is compiled for. A variant stands for its update.
-Kernel: TypeAlias = PartialNorms | TotalNorm | Prepare | Variant
+Kernel: TypeAlias = PartialNorms | TotalNorm | Measure | TotalSums | Prepare | Variant
 Arguments: TypeAlias = tuple[int, int, int, int, int]
 # Takes the number of blocks, the kernel's five integers and the stream. Its device is current.
 Launcher: TypeAlias = Callable[[int, Arguments, int], None]
@@ -85,12 +96,14 @@ class _Resident:
         rows, variant = self.addresses["rows"], sweep.variant
         starts = rows + self.row_count * ROW_BYTES + sweep.first_start * 4
         kernel: Kernel = variant
+        last = chunk_size
         scratch = self.addresses["scratch"] + sweep.first_row * PREPARED_BYTES
         if sweep.kind is SweepKind.NORM:
             kernel = PartialNorms(variant.grad, variant.traversal)
             scratch = self.partials + sweep.first_partial * 8
-        rows += sweep.first_row * ROW_BYTES
-        arguments = rows, starts, scratch, sweep.row_count, chunk_size
+        elif sweep.kind is SweepKind.MEASURE:
+            kernel, last = Measure(variant), self.partials + sweep.first_partial * 8 * MAX_SUMS
+        arguments = rows + sweep.first_row * ROW_BYTES, starts, scratch, sweep.row_count, last
         return _Launch(kernel, sweep.block_count, arguments)
 
 
@@ -156,7 +169,8 @@ class GpuEngine(Engine):
         resident.variants = [*dict.fromkeys(s.variant for s in sweeps if s.stage != NORM_STAGE)]
         resident.norm_partials = sum(s.block_count for s in sweeps if s.stage == NORM_STAGE)
         self._upload(resident, "rows", blob)
-        needed = resident.row_count * PREPARED_BYTES + resident.norm_partials * 8
+        measured = sum(s.block_count for s in sweeps if s.stage == MEASURE_STAGE) * MAX_SUMS
+        needed = resident.row_count * PREPARED_BYTES + max(resident.norm_partials, measured) * 8
         if needed > resident.scratch_bytes:
             scratch = self.library.empty((needed,), "uint8", self.device)
             resident.owners["scratch"], resident.scratch_bytes = scratch, needed
@@ -172,14 +186,17 @@ class GpuEngine(Engine):
             self.backend.launcher(kernel, self.device)(blocks, arguments, self._resident.stream)
 
     def run(self, stage: int) -> None:
-        resident = self._resident
+        resident, settings = self._resident, self._resident.addresses["settings"]
         with self.library.on(self.device):
             if stage in (MEASURE_STAGE, UPDATE_STAGE):
                 self._prepare(previews=stage == MEASURE_STAGE)
             for launch in resident.launches.get(stage, ()):
                 self._launch(*launch)
+                if stage == MEASURE_STAGE:
+                    rows, starts, _, row_count, partials = launch.arguments
+                    self._launch(TotalSums(), row_count, (rows, starts, partials, settings, 0))
             if stage == NORM_STAGE:
-                settings, count = resident.addresses["settings"], resident.norm_partials
+                count = resident.norm_partials
                 self._launch(TotalNorm(), 1, (resident.partials, settings, count, 0, 0))
 
     def _prepare(self, *, previews: bool) -> None:

@@ -27,6 +27,7 @@ class Staged(NamedTuple):
     """A tensor for the backend that needs no table. Its arrays are dense, in `order`."""
 
     param: Parameter
+    position: int
     group: int
     seed: int  # From `shard_seed`.
     norm_weight: float
@@ -46,6 +47,7 @@ class Settings:
     found_inf: Number
     counts_skips: bool
     capturing: bool
+    sums: Array | None = None  # If a formula measures: a row of `table.Totals` for each position.
 
     def check_not_capturing(self) -> None:
         """For the backends that run on the host."""

@@ -60,13 +60,15 @@ class SettingsPacker:
         self._capturing = False
 
     def pack(self, settings: Settings) -> bytes:
-        self.referenced, self._capturing = [], settings.capturing
+        sums = settings.sums
+        self.referenced, self._capturing = [] if sums is None else [sums], settings.capturing
         parts = [
             table.FLOAT.pack(settings.max_grad_norm or 0),
             self._scalar("grad_scale", settings.grad_scale),
             self._scalar("found_inf", settings.found_inf),
             self._norm,
             self._skipped if settings.counts_skips else _ABSENT,
+            table.ADDRESS.pack(0 if sums is None else self._library.address(sums)),
         ]
         passed = None
         for index, group in enumerate(settings.groups):

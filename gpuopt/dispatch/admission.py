@@ -104,9 +104,9 @@ class Admitted:
         if grad_is_aliased or dtype != self.grad_view.dtype or not _lies_in(self.grad_view, order):
             self.grad = arrays.converted(self.grad, param.library, dtype, param.view.device, order)
 
-    def staged(self, group: int, seed: int, norm_weight: float) -> Staged:
+    def staged(self, position: int, group: int, seed: int, norm_weight: float) -> Staged:
         arrays = self.written, self.grad, self.keys
-        return Staged(self.param, group, seed, norm_weight, self.order, *arrays)
+        return Staged(self.param, position, group, seed, norm_weight, self.order, *arrays)
 
     def write_back(self) -> None:
         for original, copy in self._write_backs:

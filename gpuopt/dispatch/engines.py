@@ -3,6 +3,7 @@
 from gpuopt import backends
 from gpuopt.arrays import Array, Device, Library
 from gpuopt.backends.protocol import Engine
+from gpuopt.spec.table import MAX_SUMS
 
 
 class Engines(dict[tuple[Device, str], Engine]):
@@ -11,6 +12,7 @@ class Engines(dict[tuple[Device, str], Engine]):
     def __init__(self) -> None:
         self.backend_names: dict[Device, str] = {}  # Of the last step on each.
         self.status: dict[Device, tuple[Array, Array]] = {}  # The norm and the count of skips.
+        self._sums: dict[Device, Array] = {}
 
     def add(self, library: Library, device: Device, requested: str, *, in_8bit: bool) -> None:
         backend = backends.choose(requested, library, device, in_8bit)
@@ -23,3 +25,8 @@ class Engines(dict[tuple[Device, str], Engine]):
                 library.zeros((), "int64", device),
             )
         return self.status[device]
+
+    def sums_on(self, library: Library, device: Device, tensors: int) -> Array:
+        if device not in self._sums or len(self._sums[device]) != tensors:
+            self._sums[device] = library.zeros((tensors, MAX_SUMS + 1), "float64", device)
+        return self._sums[device]

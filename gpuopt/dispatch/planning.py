@@ -48,6 +48,7 @@ class Planner:
         self.seen_libraries: set[Library] = set()
         self.weight_libraries: set[Library] = set()
         self.needs_preview = False  # Whether some rule's first sweep is not its update.
+        self.measures = False
         self._sparse: set[int] = set()  # Positions last bound to a sparse gradient.
         self._bound_for: object = None
         if not extension.missing:
@@ -68,7 +69,7 @@ class Planner:
         admitted = self._admit(request, present)
         by_device: dict[Device, Any] = {}
         for i, tensor in admitted.items():
-            staged = tensor.staged(*_standing(request, i, tensor.param, seed))
+            staged = tensor.staged(i, *_standing(request, i, tensor.param, seed))
             by_device.setdefault(tensor.param.view.device, []).append(staged)
         return Plan(by_device, admitted, _changed_entries(admitted), len(present))
 
@@ -112,6 +113,7 @@ class Planner:
             formats.check_state_dtype(group.rule, group.state_dtype)
         first_sweeps = {group.rule.formula.first_sweep for group in request.groups}
         self.needs_preview = bool(first_sweeps - {SweepKind.UPDATE})
+        self.measures = SweepKind.MEASURE in first_sweeps
 
     def _add_pieces(self, waves: Sequence[Wave]) -> None:
         for index, wave in enumerate(waves):

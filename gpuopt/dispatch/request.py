@@ -21,6 +21,14 @@ class SharedNorm(NamedTuple):
     device: Device
 
 
+class SharedSums(NamedTuple):
+    """How ranks that each hold a shard of some tensors reach the sums over the whole tensors."""
+
+    combine: Callable[[Array], None]  # In place, on the totals of all positions.
+    library: Library
+    device: Device  # Of the shards.
+
+
 class Wave(NamedTuple):
     """Pieces of tensors whose directions are emitted, transformed and absorbed together."""
 
@@ -45,6 +53,9 @@ class Request:
     grad_scale: Number = 1.0
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
+    shared_sums: SharedSums | None = None
+    # For state of the whole optimizer. It takes the norm, and runs even if the step is skipped.
+    after_write: Callable[[Array | None], None] | None = None
     # For the tensors whose formula emits. It does all that can fail, and writes nothing of theirs.
     waves_of: Callable[["Request"], Sequence[Wave]] | None = None
     replaces_state: bool = False  # `states` stands in for other state, which the step ends.

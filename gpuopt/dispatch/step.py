@@ -58,6 +58,8 @@ class Step:
             counts_skips=not self.engines,
             capturing=capturing,
         )
+        if self._planner.measures:
+            settings.sums = self._known.sums_on(library, device, len(request.params))
         for variant in engine.load(self.plan.tables[device], settings):
             if (device, variant, self.clips) not in engine.backend.verified:
                 if capturing:
@@ -88,10 +90,15 @@ class Step:
         """Returns the gradients' norm, if the step clips."""
         for engine, other in self._crossings:
             other.wait(engine.device)
-        norm = self._global_norm() if self.clips else None
-        if self._planner.needs_preview:
+        self._norm = self._global_norm() if self.clips else None
+        if shared := self.request.shared_sums:
+            sums = self._known.sums_on(shared.library, shared.device, len(self.request.params))
+            shared.library.fill(sums, 0)  # A tensor without a gradient here adds nothing.
             self._run(MEASURE_STAGE)
-        return norm
+            shared.combine(sums)
+        elif self._planner.needs_preview:
+            self._run(MEASURE_STAGE)
+        return self._norm
 
     def _run(self, stage: int) -> None:
         for engine in self.engines.values():
@@ -134,6 +141,8 @@ class Step:
                 wave.transform()
                 if wave.pieces:
                     self.engines[wave.device].run(absorb)
+            if self.request.after_write:
+                self.request.after_write(self._norm)
             for engine, _ in self._crossings:
                 engine.library.wait(engine.device)
         finally:

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 from gpuopt import rules
 from gpuopt.spec import formats
-from gpuopt.spec.rule import Formula, Rule, Traversal
+from gpuopt.spec.rule import Formula, Rule, SweepKind, Traversal
 from gpuopt.spec.table import Variant
 
 
 def example_rule(formula: Formula, sparse: bool = False) -> Rule:
-    kinds: tuple[type[Rule], ...] = (*rules.RULES, rules.MuonMomentum)
-    examples = (kind(**arguments) for kind in kinds for arguments in kind.examples)
+    examples = (kind(**arguments) for kind in rules.ALL_RULES for arguments in kind.examples)
     return next(
         rule
         for rule in examples
@@ -30,11 +29,12 @@ def _with(rule: Rule, **changes: object) -> Rule:
 def rules_for_every_loop(variant: Variant) -> tuple[Rule, Rule]:
     """One with the usual options, for which some kernels have a loop, and one with the others."""
     rule = example_rule(variant.formula, variant.sparse)
-    flags = [name for name in ("nesterov", "eps_inside_sqrt") if name in vars(rule)]
+    flags = [name for name in rule.unusual_flags if name in vars(rule)]
     usual = _with(rule, decoupled_weight_decay=True, **dict.fromkeys(flags, False))
     if variant.sparse:  # One loop serves both, and no decay is allowed.
         return usual, rule
-    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": variant.formula.emits}
+    has_l2 = variant.formula.first_sweep is SweepKind.UPDATE
+    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": not has_l2}
     in_place = {"amsgrad": "inplace"} if getattr(rule, "amsgrad", None) is False else {}
     return usual, _with(rule, **penalty, **in_place, **dict.fromkeys(flags, True))
 

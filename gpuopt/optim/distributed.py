@@ -1,10 +1,11 @@
-"""The global gradient norm when ranks hold different gradients. See docs/distributed.md."""
+"""Sums over ranks that hold different gradients, such as the global norm. See docs/distributed.md."""
 
 import functools
 import itertools
 import math
 import operator
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -78,6 +79,39 @@ def meeting_device(group: Any) -> str | None:
     if backends.get("cpu") == backends.get("cuda"):
         return None
     return "cuda" if "cuda" in backends else "cpu"
+
+
+def groups_that_cut(params: Sequence[Any]) -> dict[Any, list[int]]:
+    """The positions of the tensors that each process group shards, in an order that ranks share."""
+    found: dict[Any, list[int]] = {}
+    for position, param in enumerate(params):
+        for dim, placement in enumerate(param.placements if _mesh_of(param) is not None else ()):
+            if not placement.is_replicate() and param.device_mesh.size(dim) > 1:
+                found.setdefault(param.device_mesh.get_group(dim), []).append(position)
+    spans = (_Span(frozenset(dist.get_process_group_ranks(group)), [group]) for group in found)
+    return {span.groups[0]: found[span.groups[0]] for span in sorted(spans, key=_agreed_order)}
+
+
+def check_ranks_agree(
+    group: Any, listed: Sequence[object], device: torch.device, what: str
+) -> None:
+    """Shards are matched by their place in the list. This waits for the other ranks."""
+    digest = zlib.crc32(repr(listed).encode())
+    extremes = torch.tensor([digest, -digest], device=meeting_device(group) or device)
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.sum():
+        raise ValueError(
+            f"the ranks give {what}, or list them in different orders: build the groups from a "
+            "list, not from a set"
+        )
+
+
+def all_reduce(values: torch.Tensor, group: Any) -> torch.Tensor:
+    """In place, wherever the group meets."""
+    device_type = meeting_device(group)
+    sent = values if device_type in (None, values.device.type) else values.to(device_type)
+    dist.all_reduce(sent, group=group)
+    return values if sent is values else values.copy_(sent)
 
 
 def _combine(groups: Sequence[tuple[Any, str | None]], norm: torch.Tensor, found_inf: Any) -> None:

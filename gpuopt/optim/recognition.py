@@ -72,13 +72,13 @@ def check_same_rule(
         and (needed - keys or signature - _HINTS - own.keys())
         and _could_have_written(name, keys, entry)
     ]
-    if writers or keys & _OF_LAMB:
+    if writers or keys & _OF_LAMB - own.keys():
         theirs = max(writers, key=lambda name: len(_signatures()[name] - _HINTS), default="LAMB")
         raise ValueError(
             f"the checkpoint is of {theirs}, but this optimizer is {rule_type.__name__}"
         )
     for key in _BIAS_CORRECTION:
-        if not saved.get(key, True):
+        if key not in own and not saved.get(key, True):
             raise ValueError(f"the checkpoint has {key}=False, which {rule_type.__name__} lacks")
     if entry and (needed - keys or (own.keys() & _HINTS and not keys & _HINTS)):
         _check_foreign_state(rule_type, entry)

@@ -77,6 +77,10 @@ class Formula:
         return self.name
 
     @property
+    def measures(self) -> bool:
+        return self.first_sweep is SweepKind.MEASURE
+
+    @property
     def emits(self) -> bool:
         return self.first_sweep is SweepKind.EMIT
 
@@ -158,6 +162,8 @@ class Rule:
     accepts_sparse: ClassVar[bool] = False
     # Slots that a hyperparameter switches on and off, so that an entry may lack them or keep them.
     optional_slots: ClassVar[tuple[Slot, ...]] = ()
+    # The flags that send a tensor through a kernel's general loop.
+    unusual_flags: ClassVar[tuple[str, ...]] = ("nesterov", "eps_inside_sqrt")
     # If not, state without a count, as other libraries save it, is taken as past its first step.
     needs_count: ClassVar[bool] = True
 
@@ -194,6 +200,13 @@ class Rule:
     def change_of_rows(self, g: Values, state: StateValues, t: int) -> Any:
         """The same for the rows that a sparse gradient touches."""
         return self.change(g, state, t)
+
+    def terms(self, g: Values, w: Values, state: StateValues) -> list[Any]:
+        """What a measure adds up over a tensor, before `change`.
+
+        That finds the sums and then the tensor's size in `state["totals"]`, and `state["weight"]`.
+        """
+        raise NotImplementedError
 
     def product_factor(self, t: int) -> float:
         """What step `t` multiplies the formula's running product by, before `change`."""

@@ -14,7 +14,8 @@ DTYPES = (
 )
 NUMBER_DTYPES = ("float64", "float32", "int32", "int64")
 MAX_SLOTS, MAX_SCALED_SLOTS = 4, 2
-MAX_NUMBERS = 5  # A formula's own hyperparameters.
+MAX_SUMS, MEASURED_ELEMENTS = 5, 16384
+MAX_NUMBERS = 6  # A formula's own hyperparameters.
 SHARED_COEFFICIENTS, OWN_COEFFICIENTS = 4, 8
 
 
@@ -51,6 +52,8 @@ class Row(ctypes.Structure):
         ("group", c_int32),
         ("flags", c_uint32),
         ("count_dtype", c_int32),
+        ("position", c_int32),
+        ("unused", c_int32),
     )
 
 
@@ -81,6 +84,10 @@ class GroupFlag(enum.IntEnum):
     DECOUPLED_DECAY = 2
 
 
+class Totals(ctypes.Structure):
+    _fields_ = (("sums", c_double * MAX_SUMS), ("size", c_double))
+
+
 class Settings(ctypes.Structure):
     _fields_ = (
         ("max_norm", c_double),
@@ -88,6 +95,7 @@ class Settings(ctypes.Structure):
         ("found_inf", Scalar),
         ("norm", Scalar),
         ("skipped", Scalar),
+        ("sums", c_int64),
     )
 
 
@@ -118,7 +126,7 @@ class PreparedFlag(enum.IntEnum):
 ROW_BYTES, PREPARED_BYTES = ctypes.sizeof(Row), ctypes.sizeof(Prepared)
 # For the steady step, where ctypes is too slow: Scalar, and the end of Group.
 SCALAR, GROUP_END = struct.Struct("=dqq"), struct.Struct("=iI")
-FLOAT = struct.Struct("=d")
+FLOAT, ADDRESS = struct.Struct("=d"), struct.Struct("=q")
 PIECE = struct.Struct("=4q")  # In kernels/planner.h.
 
 

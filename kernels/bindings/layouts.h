@@ -34,12 +34,13 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Row, scales), OFFSET(Row, count), OFFSET(Row, size), OFFSET(Row, keys);
   OFFSET(Row, entries), OFFSET(Row, width), OFFSET(Row, norm_weight), OFFSET(Row, seed);
   OFFSET(Row, group), OFFSET(Row, flags), OFFSET(Row, count_dtype);
-  OFFSET(Row, product), OFFSET(Row, product_dtype);
+  OFFSET(Row, product), OFFSET(Row, product_dtype), OFFSET(Row, position), OFFSET(Row, unused);
   OFFSET(Scalar, constant), OFFSET(Scalar, address), OFFSET(Scalar, dtype);
   OFFSET(Group, lr), OFFSET(Group, weight_decay), OFFSET(Group, numbers), OFFSET(Group, formula);
   OFFSET(Group, flags);
   OFFSET(Settings, max_norm), OFFSET(Settings, grad_scale), OFFSET(Settings, found_inf);
-  OFFSET(Settings, norm), OFFSET(Settings, skipped);
+  OFFSET(Settings, norm), OFFSET(Settings, skipped), OFFSET(Settings, sums);
+  SIZE(Totals), OFFSET(Totals, sums), OFFSET(Totals, size), FLAG(kMeasuredElements);
   found["Prepared.coefficients"] = offsetof(Prepared, float32);
   OFFSET(Prepared, key), OFFSET(Prepared, flags);
   FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);

@@ -95,10 +95,12 @@ Call plan(const gpuopt_tensor* tensors, size_t count, const gpuopt_options* give
   const std::vector<Table>& tables = planner.finish(kDefaultChunkSize);
   Call call{tables.empty() ? empty : tables[0], options, std::vector<i64>(sizeof(Settings) / 8),
             true, false};
-  call.settings() = {options.max_grad_norm, scalar_of(options.grad_scale, 1, "grad_scale"),
+  call.settings() = {options.max_grad_norm,
+                     scalar_of(options.grad_scale, 1, "grad_scale"),
                      scalar_of(options.found_inf, 0, "found_inf"),
                      scalar_of(options.grad_norm, 0, "grad_norm"),
-                     scalar_of(options.skipped_steps, 0, "skipped_steps")};
+                     scalar_of(options.skipped_steps, 0, "skipped_steps"),
+                     0};
   if (options.grad_norm.address && dtype_of(options.grad_norm.dtype) > Dtype::kFloat32)
     refuse("grad_norm must be float64 or float32");
   return call;

@@ -19,10 +19,13 @@ struct Span {
 };
 
 using UpdateLoop = void (*)(const Span&, Variant, const Prepared&);
+// Adds a formula's terms to `sums`, for the first `live` elements of each block.
+using MeasureLoop = void (*)(const Span&, Variant, const Prepared&, int live, double* sums);
 
 struct Isa {
   const char* name;
   UpdateLoop (*update_loop)(Variant);
+  MeasureLoop (*measure_loop)(Variant);
   double (*sum_of_squares)(const char* values, Dtype dtype, i64 blocks);
   // Adds values to `sums`, which are doubles for float64 and floats otherwise.
   void (*accumulate)(char* sums, const char* values, Dtype dtype, i64 blocks);

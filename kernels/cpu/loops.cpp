@@ -23,6 +23,33 @@ GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
   return vectors;
 }
 
+GPUOPT_INLINE Dtype plain_state_of(Variant v) {
+  return v.state == Dtype::kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
+}
+
+// A pair of vectors of all that a formula reads, decoded.
+template <class F>
+struct Inputs {
+  Pair<Floats> g, w;
+  Floats even[kMaxSlots] = {}, odd[kMaxSlots] = {};
+
+  GPUOPT_INLINE Inputs(const Span& span, Variant v, i64 block, i64 first) {
+    const bool in_codes = F::accepts(Dtype::kUint8) && v.state == Dtype::kUint8;
+    const Dtype plain = plain_state_of(v);
+    g = load_pair(span.grad + first * (v.grad == Dtype::kFloat32 ? 4 : 2), v.grad);
+    GPUOPT_UNROLL
+    for (int k = 0; k < F::kSlots; ++k) {
+      const Pair<Floats> s =
+          in_codes ? load_codes(span.slots[k] + first, span.scales[k][block], F::coding(k))
+                   : load_pair(span.slots[k] + first * bytes_of(plain), plain);
+      even[k] = s.even, odd[k] = s.odd;
+    }
+    char* weight = span.weight + first * (v.weight == Dtype::kFloat32 ? 4 : 2);
+    w = v.master ? load_master(weight, span.master + first * master_bytes(v), v.weight)
+                 : load_pair(weight, v.weight);
+  }
+};
+
 // Updates whole blocks in any format. Loops over slots and pairs are unrolled, so that each sees
 // constants.
 template <class F>
@@ -30,9 +57,8 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
                                  const Mode mode) {
   const Named<F, Floats> c(broadcast<Floats>(prepared.float32));
   const bool in_codes = F::accepts(Dtype::kUint8) && v.state == Dtype::kUint8;
-  const Dtype plain_state = v.state == Dtype::kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
-  const int weight_bytes = v.weight == Dtype::kFloat32 ? 4 : 2,
-            grad_bytes = v.grad == Dtype::kFloat32 ? 4 : 2, state_bytes = bytes_of(plain_state);
+  const Dtype plain_state = plain_state_of(v);
+  const int weight_bytes = v.weight == Dtype::kFloat32 ? 4 : 2, state_bytes = bytes_of(plain_state);
   Words counter = (2 * lanes::indices() + span.first_index) * kIndexStride + prepared.key;
   CodeTile codes[kMaxScaledSlots];
   Tile<Words> drawn;
@@ -43,17 +69,7 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       const i64 first = block * kScaleBlock + p * kPairElements;
       char *weight = span.weight + first * weight_bytes,
            *master = span.master + first * master_bytes(v);
-      const Pair<Floats> g = load_pair(span.grad + first * grad_bytes, v.grad);
-      Floats even[kMaxSlots] = {}, odd[kMaxSlots] = {};
-      GPUOPT_UNROLL
-      for (int k = 0; k < F::kSlots; ++k) {
-        const Pair<Floats> s =
-            in_codes ? load_codes(span.slots[k] + first, span.scales[k][block], F::coding(k))
-                     : load_pair(span.slots[k] + first * state_bytes, plain_state);
-        even[k] = s.even, odd[k] = s.odd;
-      }
-      Pair<Floats> w =
-          v.master ? load_master(weight, master, v.weight) : load_pair(weight, v.weight);
+      auto [g, w, even, odd] = Inputs<F>(span, v, block, first);
       Pair<Words> counters{counter, counter + kIndexStride};
       if (rounds_weight(v)) counters.even += salt_of(w.even), counters.odd += salt_of(w.odd);
       w = {apply<F>(w.even, g.even, even, c, mode), apply<F>(w.odd, g.odd, odd, c, mode)};
@@ -158,7 +174,82 @@ UpdateLoop update_loop(Variant v) {
   return loop;
 }
 
-// One sum per position in a block, so every instruction set adds in the same order.
+double sum_of_positions(double (&flat)[kScaleBlock]) {
+  for (int half = kScaleBlock / 2; half > 0; half /= 2)
+    for (int j = 0; j < half; ++j) flat[j] += flat[j + half];
+  return flat[0];
+}
+
+// One sum per position in a block, so every instruction set adds in the same order. `parts` are the
+// vectors of a block: in order, or as pairs of even and odd elements.
+template <bool kInPairs, class V, int kParts>
+GPUOPT_INLINE void add_positions(const V (&parts)[kParts][kMaxSums], int live, double* sums) {
+  constexpr int kLanes = kScaleBlock / kParts;
+  for (int k = 0; k < kMaxSums; ++k) {
+    double flat[kScaleBlock];
+    GPUOPT_UNROLL
+    for (int part = 0; part < kParts; ++part)
+      for (int j = 0; j < kLanes; ++j)
+        flat[kInPairs ? part / 2 * 2 * kLanes + 2 * j + part % 2 : part * kLanes + j] =
+            parts[part][k][j];
+    for (int j = live; j < kScaleBlock; ++j) flat[j] = 0;
+    sums[k] += sum_of_positions(flat);
+  }
+}
+
+template <class F>
+void measure_any_format(const Span& from, Variant v, const Prepared& prepared, int live,
+                        double* sums) {
+  const Named<F, Floats> c(broadcast<Floats>(prepared.float32));
+  const Span span = from;
+  const Mode mode = Mode::of(prepared.flags);
+  Floats parts[2 * kPairsPerBlock][kMaxSums] = {};
+  for (i64 block = 0; block < span.blocks; ++block) {
+    GPUOPT_UNROLL
+    for (int p = 0; p < kPairsPerBlock; ++p) {
+      Inputs<F> in(span, v, block, block * kScaleBlock + p * kPairElements);
+      add_terms(in.w.even, in.g.even, in.even, c, mode, parts[2 * p]);
+      add_terms(in.w.odd, in.g.odd, in.odd, c, mode, parts[2 * p + 1]);
+    }
+  }
+  add_positions<true>(parts, live, sums);
+}
+
+template <class F, class V>
+void measure_unencoded(const Span& from, Variant, const Prepared& prepared, int live,
+                       double* sums) {
+  constexpr int kParts = kScaleBlock * sizeof(V{}[0]) / sizeof(V);
+  const Named<F, V> c(broadcast<V>(prepared.coefficients(V{}[0])));
+  const Span span = from;
+  const Mode mode = Mode::of(prepared.flags);
+  V parts[kParts][kMaxSums] = {};
+  for (i64 block = 0; block < span.blocks; ++block) {
+    GPUOPT_UNROLL
+    for (int part = 0; part < kParts; ++part) {
+      const i64 at = (block * kParts + part) * sizeof(V);
+      V s[kMaxSlots] = {};
+      for (int k = 0; k < F::kSlots; ++k) s[k] = lanes::load<V>(span.slots[k] + at);
+      add_terms(lanes::load<V>(span.weight + at), lanes::load<V>(span.grad + at), s, c, mode,
+                parts[part]);
+    }
+  }
+  add_positions<false>(parts, live, sums);
+}
+
+MeasureLoop measure_loop(Variant v) {
+  MeasureLoop loop = nullptr;
+  const Dtype fp32 = Dtype::kFloat32;
+  formulas::Formulas::with(v.formula, [&](auto formula) {
+    using F = decltype(formula);
+    if constexpr (kMeasures<F>)
+      loop = v.weight == Dtype::kFloat64                             ? measure_unencoded<F, Doubles>
+             : v.weight == fp32 && v.grad == fp32 && v.state == fp32 ? measure_unencoded<F, Floats>
+                                                                     : measure_any_format<F>;
+  });
+  return loop;
+}
+
+// As above, with one sum per position in a block.
 template <Dtype kDtype>
 double sum_of_squares_as(const char* values, i64 blocks) {
   Doubles sums[kDoublesPerBlock] = {};
@@ -187,9 +278,7 @@ double sum_of_squares_as(const char* values, i64 blocks) {
   }
   double flat[kScaleBlock];
   __builtin_memcpy(flat, sums, sizeof flat);
-  for (int half = kScaleBlock / 2; half > 0; half /= 2)
-    for (int j = 0; j < half; ++j) flat[j] += flat[j + half];
-  return flat[0];
+  return sum_of_positions(flat);
 }
 
 double sum_of_squares(const char* values, Dtype dtype, i64 blocks) {
@@ -216,6 +305,6 @@ void accumulate(char* sums, const char* values, Dtype dtype, i64 blocks) {
 
 }  // namespace
 
-const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop, sum_of_squares, accumulate};
+const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop, measure_loop, sum_of_squares, accumulate};
 
 }  // namespace gpuopt::cpu

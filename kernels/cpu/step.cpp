@@ -20,6 +20,7 @@ namespace {
 constexpr i64 kElementsPerTask = 1 << 15;
 constexpr int kTasksPerThread = 64;
 constexpr i64 kSparseTile = 512;
+constexpr i64 kSummedInLanes = 4096;  // Elements whose terms add up before they go to float64.
 constexpr i64 kPrefetchedBytes = 1024, kRowsAhead = 4;
 
 // Moments that decay into denormals would slow x86 down many times. Flushing them only shows
@@ -61,9 +62,11 @@ struct PaddedBlock {
   }
 };
 
-// Updates `count` elements from `first`, given their gradients.
-void update_elements(UpdateLoop loop, const Variant& v, const Row& row, const Prepared& prepared,
-                     i64 first, i64 count, const char* grad) {
+// Calls loop(span, live elements of a block) over `count` elements from `first`, given their
+// gradients.
+template <bool kWrites, class Loop>
+void visit_elements(const Variant& v, const Row& row, i64 first, i64 count, const char* grad,
+                    Loop loop) {
   const int weight_bytes = bytes_of(v.weight), state_bytes = bytes_of(v.state);
   const auto span_from = [&](i64 index, i64 blocks) {
     Span span{element(row.weight, index, weight_bytes),
@@ -78,7 +81,7 @@ void update_elements(UpdateLoop loop, const Variant& v, const Row& row, const Pr
       span.scales[k] = reinterpret_cast<u8*>(row.scales[k] + index / kScaleBlock);
     return span;
   };
-  if (count >= kScaleBlock) loop(span_from(first, count / kScaleBlock), v, prepared);
+  if (count >= kScaleBlock) loop(span_from(first, count / kScaleBlock), kScaleBlock);
 
   // The tail goes through the same loop, so it cannot differ from the body.
   const i64 tail = count % kScaleBlock;
@@ -91,7 +94,8 @@ void update_elements(UpdateLoop loop, const Variant& v, const Row& row, const Pr
   padded.master = master.fill(real.master, tail * master_bytes(v));
   for (int k = 0; k < v.slots; ++k)
     padded.slots[k] = slots[k].fill(real.slots[k], tail * state_bytes);
-  loop(padded, v, prepared);
+  loop(padded, int(tail));
+  if (!kWrites) return;
   std::memcpy(real.weight, padded.weight, tail * weight_bytes);
   if (v.master) std::memcpy(real.master, padded.master, tail * master_bytes(v));
   for (int k = 0; k < v.slots; ++k) std::memcpy(real.slots[k], padded.slots[k], tail * state_bytes);
@@ -227,21 +231,48 @@ void measure_norm(const Table& table, const Settings& settings, const Isa& isa, 
   store_norm(settings, total);
 }
 
+void measure(const Table& table, const Sweep& sweep, const Prepared* prepared, Totals* totals,
+             const Isa& isa, int threads) {
+  const Variant& v = sweep.variant;
+  const MeasureLoop loop = isa.measure_loop(v);
+  std::vector<Totals> partials(sweep.block_count);
+  visit_blocks(table, sweep, threads, [&](Blocks blocks, DenormalMode& denormals) {
+    const Row& row = table.rows[blocks.row];
+    denormals.choose(prepared[blocks.row]);
+    const i64 end = std::min(row.size, i64(blocks.end) * kMeasuredElements);
+    for (i64 first = i64(blocks.begin) * kMeasuredElements; first < end; first += kSummedInLanes) {
+      double* sums = partials[blocks.start + first / kMeasuredElements].sums;
+      visit_elements<false>(
+          v, row, first, std::min(kSummedInLanes, end - first),
+          element(row.grad, first, bytes_of(v.grad)),
+          [&](const Span& span, int live) { loop(span, v, prepared[blocks.row], live, sums); });
+    }
+  });
+  const i32* starts = &table.starts[sweep.first_start];
+  for (int r = 0; r < sweep.row_count; ++r) {
+    const Row& row = table.rows[sweep.first_row + r];
+    Totals& total = totals[row.position] = {{}, double(row.size)};
+    for (int block = starts[r]; block < starts[r + 1]; ++block)
+      for (int k = 0; k < kMaxSums; ++k) total.sums[k] += partials[block].sums[k];
+  }
+}
+
 // Also emits and absorbs, whose rows point into a workspace.
 void update(const Table& table, const Sweep& sweep, const Prepared* prepared, const Isa& isa,
             int threads) {
   const UpdateLoop usual_loop = isa.update_loop(sweep.variant);
   visit_blocks(table, sweep, threads, [&](Blocks blocks, DenormalMode& denormals) {
     const Row& row = table.rows[blocks.row];
-    visit_chunks(isa, row, sweep.variant, table.chunk_size, blocks.begin, blocks.end, true,
-                 [&](i64 first, i64 count, const char* grad, Dtype dtype) {
-                   Variant v = sweep.variant;
-                   v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
-                   const UpdateLoop loop =
-                       dtype == sweep.variant.grad ? usual_loop : isa.update_loop(v);
-                   denormals.choose(prepared[blocks.row]);
-                   update_elements(loop, v, row, prepared[blocks.row], first, count, grad);
-                 });
+    visit_chunks(
+        isa, row, sweep.variant, table.chunk_size, blocks.begin, blocks.end, true,
+        [&](i64 first, i64 count, const char* grad, Dtype dtype) {
+          Variant v = sweep.variant;
+          v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
+          const UpdateLoop loop = dtype == sweep.variant.grad ? usual_loop : isa.update_loop(v);
+          denormals.choose(prepared[blocks.row]);
+          visit_elements<true>(v, row, first, count, grad,
+                               [&](const Span& span, int) { loop(span, v, prepared[blocks.row]); });
+        });
   });
 }
 
@@ -275,8 +306,15 @@ void run(const Table& table, i32 stage, const Settings& settings, std::vector<Pr
     for (size_t r = 0; r < (previews ? table.rows.size() : table.tensor_count); ++r)
       prepare_row(table.rows[r], settings, prepared[r], previews);
   }
-  for (const Sweep& sweep : table.sweeps)
-    if (sweep.stage == stage) update(table, sweep, prepared.data(), isa, threads);
+  for (const Sweep& sweep : table.sweeps) {
+    if (sweep.stage != stage) continue;
+    if (sweep.kind == SweepKind::kMeasure) {
+      measure(table, sweep, prepared.data(), reinterpret_cast<Totals*>(settings.sums), isa,
+              threads);
+    } else {
+      update(table, sweep, prepared.data(), isa, threads);
+    }
+  }
 }
 
 }  // namespace gpuopt::cpu

@@ -116,6 +116,18 @@ class Elements {
     for (int k = 0; k < V::kSlots; ++k) store_slot(k, at, i, state[k], draws, live);
   }
 
+  GPUOPT_INLINE void measure(const Cursor<V>& at, const PackOf<V::kGrad, N>& grad,
+                             Real (&sums)[kMaxSums]) const {
+    GPUOPT_UNROLL
+    for (int j = 0; j < N; ++j) {
+      Real s[kMaxSlots] = {};
+      GPUOPT_UNROLL
+      for (int k = 0; k < V::kSlots; ++k) s[k] = slot(k, j);
+      add_terms(full_weight(j), decode<V::kGrad, N>(grad, j), s, at.coefficients,
+                Mode::of(at.flags), sums);
+    }
+  }
+
  private:
   GPUOPT_INLINE Real full_weight(int j) const {
     if constexpr (V::kMasterBytes == 2) {

@@ -127,6 +127,7 @@ GPUOPT_INLINE double block_sum(double x) {
   __syncthreads();
   if (threadIdx.x == 0)
     for (int warp = 1; warp < kThreads / 32; ++warp) x += of_warp[warp];
+  __syncthreads();  // The next sum writes `of_warp` again.
   return x;
 }
 
@@ -208,6 +209,64 @@ total_norm(i64 partials, i64 settings, i64 partial_count, i64, i64) {
     sum += global<const double>(partials)[i];
   sum = block_sum(sum);
   if (threadIdx.x == 0) store_norm(*global<const Settings>(settings), sum);
+}
+
+template <class V, int N>
+GPUOPT_INLINE void measure_elements(const Cursor<V>& at, const char* grad, int i,
+                                    typename V::Real (&sums)[kMaxSums]) {
+  Elements<V, N> elements;
+  PackOf<V::kGrad, N> grads;
+  elements.load(at, i);
+  grads.load(grad + i * bytes_of(V::kGrad));
+  elements.measure(at, grads, sums);
+}
+
+// As for the norm, alignment changes how a thread loads its elements but not which.
+template <class V>
+GPUOPT_KERNEL(V::kRegisters)
+measure(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 partials) {
+  const int r = row_of_chunk(global<const i32>(starts), int(row_count), blockIdx.x);
+  const Row& row = global<const Row>(rows)[r];
+  const i64 first = i64(blockIdx.x - global<const i32>(starts)[r]) * kMeasuredElements;
+  const Cursor<V> at(row, global<const Prepared>(prepared)[r], first);
+  if (at.flags & Prepared::kSkip) return;
+  const int count =
+      int(row.size - first < kMeasuredElements ? row.size - first : kMeasuredElements);
+  const char* grad = global<const char>(row.grad) + first * bytes_of(V::kGrad);
+  constexpr int N = V::kVector;
+  typename V::Real sums[kMaxSums] = {};
+  int i = int(threadIdx.x) * N;
+  if ((row.flags & Row::kWrittenAligned) && (row.flags & Row::kGradAligned)) {
+    GPUOPT_NO_UNROLL
+    for (; i + N <= count; i += kThreads * N) measure_elements<V, N>(at, grad, i, sums);
+  }
+  GPUOPT_NO_UNROLL
+  for (; i < count; i += kThreads * N) {
+    GPUOPT_NO_UNROLL
+    for (int j = i; j < i + N && j < count; ++j) measure_elements<V, 1>(at, grad, j, sums);
+  }
+  GPUOPT_UNROLL
+  for (int k = 0; k < kMaxSums; ++k) {
+    const double sum = block_sum(sums[k]);
+    if (threadIdx.x == 0) global<double>(partials)[i64(blockIdx.x) * kMaxSums + k] = sum;
+  }
+}
+
+// A block takes a tensor.
+template <int = 0>
+GPUOPT_KERNEL(64)
+total_sums(i64 rows, i64 starts_address, i64 partials, i64 settings, i64) {
+  const i32* starts = global<const i32>(starts_address) + blockIdx.x;
+  const Row& row = global<const Row>(rows)[blockIdx.x];
+  Totals& totals = global<Totals>(global<const Settings>(settings)->sums)[row.position];
+  for (int k = 0; k < kMaxSums; ++k) {
+    double sum = 0;
+    for (i64 block = starts[0] + threadIdx.x; block < starts[1]; block += kThreads)
+      sum += global<const double>(partials)[block * kMaxSums + k];
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) totals.sums[k] = sum;
+  }
+  if (threadIdx.x == 0) totals.size = double(row.size);
 }
 
 template <bool kPreviews = false>

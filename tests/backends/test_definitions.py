@@ -14,7 +14,14 @@ from tests.support.runs import python
 
 def test_the_tables_have_one_layout():
     layouts = {}
-    for struct in (table.Row, table.Scalar, table.Group, table.Settings, table.Prepared):
+    for struct in (
+        table.Row,
+        table.Scalar,
+        table.Group,
+        table.Settings,
+        table.Prepared,
+        table.Totals,
+    ):
         name = struct.__name__
         layouts[name] = ctypes.sizeof(struct)
         fields = [field for field, _ in struct._fields_ if field != "padding"]
@@ -25,6 +32,7 @@ def test_the_tables_have_one_layout():
     layouts |= {f"SweepKind::k{kind.name.title()}": kind for kind in table.SweepKind}
     stages = table.NORM_STAGE, table.MEASURE_STAGE, table.UPDATE_STAGE
     layouts |= zip(("kNormStage", "kMeasureStage", "kUpdateStage"), stages, strict=True)
+    layouts["kMeasuredElements"] = table.MEASURED_ELEMENTS
     assert layouts == native.layouts()
     assert table.SCALAR.size == layouts["Scalar"]
     assert table.GROUP_END.size == layouts["Group"] - layouts["Group.formula"]

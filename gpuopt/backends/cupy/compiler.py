@@ -8,7 +8,7 @@ import importlib.util
 from pathlib import Path
 
 from gpuopt.backends.cupy import disk_cache
-from gpuopt.backends.gpu import Kernel, PartialNorms, Prepare, Tuning
+from gpuopt.backends.gpu import Kernel, Measure, PartialNorms, Prepare, TotalNorm, Tuning
 from gpuopt.spec.table import Variant, dtype_code
 
 FLAGS: tuple[str, ...] = ("--std=c++17", "--fmad=false")
@@ -22,18 +22,23 @@ def source_folder() -> Path:
     return Path(spec.origin).parent / "device_sources"
 
 
+def _as_type(variant: Variant) -> str:
+    weight, grad, state = map(dtype_code, (variant.weight, variant.grad, variant.state))
+    formula = f"gpuopt::formulas::{variant.formula.name}"
+    return f"gpuopt::cuda::Static<{formula}, {weight}, {grad}, {state}, {variant.master:d}>"
+
+
 def kernel_name(kernel: Kernel) -> str:
     """The C++ expression for a kernel in kernels/cuda/kernels.cuh."""
     if isinstance(kernel, Variant):
-        weight, grad, state = map(dtype_code, (kernel.weight, kernel.grad, kernel.state))
-        formula = f"gpuopt::formulas::{kernel.formula.name}"
-        static = f"gpuopt::cuda::Static<{formula}, {weight}, {grad}, {state}, {kernel.master:d}>"
-        return f"gpuopt::cuda::update_{'sparse' if kernel.sparse else 'dense'}<{static}>"
+        return f"gpuopt::cuda::update_{'sparse' if kernel.sparse else 'dense'}<{_as_type(kernel)}>"
+    if isinstance(kernel, Measure):
+        return f"gpuopt::cuda::measure<{_as_type(kernel.variant)}>"
     if isinstance(kernel, PartialNorms):
         return f"gpuopt::cuda::partial_norms<{dtype_code(kernel.grad)}, {kernel.traversal:d}>"
     if isinstance(kernel, Prepare):
         return f"gpuopt::cuda::prepare<{kernel.previews:d}>"
-    return "gpuopt::cuda::total_norm<>"
+    return f"gpuopt::cuda::total_{'norm' if isinstance(kernel, TotalNorm) else 'sums'}<>"
 
 
 def macros(tuning: Tuning) -> tuple[str, ...]:

@@ -10,7 +10,7 @@ from gpuopt.arrays import CPU, Device, Library
 from gpuopt.backends.numpy.tensor import FlatTensor
 from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import host_value
-from gpuopt.spec.table import NORM_STAGE, UPDATE_STAGE, Variant
+from gpuopt.spec.table import MEASURE_STAGE, NORM_STAGE, UPDATE_STAGE, Variant
 
 
 class NumpyEngine(Engine):
@@ -21,6 +21,7 @@ class NumpyEngine(Engine):
         self._grad_scale = np.float64(host_value("grad_scale", settings.grad_scale))
         self._found_inf = host_value("found_inf", settings.found_inf)
         self._max_norm = settings.max_grad_norm
+        self._sums = None if settings.sums is None else arrays.to_numpy(settings.sums)
         self._tensors = [FlatTensor(tensor) for tensor in table]
         return []
 
@@ -28,6 +29,8 @@ class NumpyEngine(Engine):
     def run(self, stage: int) -> None:
         if stage == NORM_STAGE:
             self._measure_norm()
+        elif stage == MEASURE_STAGE:
+            self._measure()
         elif stage == UPDATE_STAGE:
             self._update()
 
@@ -35,15 +38,29 @@ class NumpyEngine(Engine):
         squares = sum(t.norm_weight * t.sum_of_squares() for t in self._tensors)
         arrays.to_numpy(self.norm)[...] = np.sqrt(squares) / self._grad_scale
 
-    def _update(self) -> None:
-        tensors, self._tensors = self._tensors, []  # Holds no gradient alive.
+    def _grad_factor(self) -> float | None:
+        """What unscales and clips, or None for a step to skip."""
         norm = float(arrays.to_numpy(self.norm)) if self._max_norm else 0.0
         if self._found_inf or not math.isfinite(norm):
+            return None
+        clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
+        return float(clip / self._grad_scale)
+
+    def _measure(self) -> None:
+        if self._sums is None or (factor := self._grad_factor()) is None:
+            return
+        for tensor in self._tensors:
+            if (rule := self._rules[tensor.group]).formula.measures:
+                self._sums[tensor.position] = tensor.measure(rule, factor)
+
+    def _update(self) -> None:
+        tensors, self._tensors = self._tensors, []  # Holds no gradient alive.
+        if (factor := self._grad_factor()) is None:
             arrays.to_numpy(self.skipped)[...] += 1
             return
-        clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
         for tensor in tensors:
-            tensor.update(self._rules[tensor.group], float(clip / self._grad_scale))
+            totals = None if self._sums is None else self._sums[tensor.position].tolist()
+            tensor.update(self._rules[tensor.group], factor, totals)
 
 
 class NumpyBackend(Backend):

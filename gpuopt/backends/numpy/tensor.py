@@ -11,6 +11,7 @@ from gpuopt.backends.protocol import Staged
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.encodings import Words
 from gpuopt.spec.rule import Rule, Slot, StateValues, Traversal
+from gpuopt.spec.table import MAX_SUMS
 
 Indices = NDArray[np.int64]
 
@@ -30,7 +31,9 @@ def _apply(
         g = -g
     if rule.formula.emits:
         return rule.change(g, state, t)
-    if rule.decoupled_weight_decay:
+    if rule.formula.measures:
+        state["weight"] = w
+    elif rule.decoupled_weight_decay:
         w = w * (1 - rule.lr * rule.weight_decay)
     elif rule.weight_decay:
         g = g + rule.weight_decay * w
@@ -41,6 +44,7 @@ class FlatTensor:
     def __init__(self, tensor: Staged) -> None:
         param = tensor.param
         self.group, self._seed, self.norm_weight = tensor.group, tensor.seed, tensor.norm_weight
+        self.position = tensor.position
         self._format, self._slots = param.format, param.rule.slots
         self._param, self._order = param, tensor.order
 
@@ -83,18 +87,29 @@ class FlatTensor:
     def sum_of_squares(self) -> float:
         return sum(float(np.square(g, dtype=np.float64).sum()) for _, g in self._pieces())
 
-    def update(self, rule: Rule, grad_factor: float) -> None:
+    def measure(self, rule: Rule, grad_factor: float) -> list[float]:
+        """Its `table.Totals`."""
+        sums = np.zeros(MAX_SUMS)
+        for indices, g in self._pieces():
+            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}
+            for k, term in enumerate(
+                rule.terms(g * grad_factor, self._load_weight(indices), state)
+            ):
+                sums[k] += term.sum(dtype=np.float64)
+        return [*sums, self._weight.size]
+
+    def update(self, rule: Rule, grad_factor: float, totals: list[float] | None) -> None:
         self._stored["step"] += 1
         step = int(self._stored["step"][0])
         if isinstance(rule, rules.Muon):
             self._update_matrices(rule, grad_factor, step)
             return
-        products: StateValues = {}
+        of_tensor: StateValues = {"totals": totals} if rule.formula.measures else {}
         if key := rule.formula.product:
             self._stored[key] *= rule.product_factor(step)
-            products[key] = float(self._stored[key][0])
+            of_tensor[key] = float(self._stored[key][0])
         for indices, g in self._pieces():
-            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots} | products
+            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots} | of_tensor
             w, sparse = self._load_weight(indices), self._rows is not None
             w = _apply(rule, w, g * grad_factor, state, step, sparse)
             drawn = self._draw_for_weight(step, indices, g)

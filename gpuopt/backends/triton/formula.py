@@ -16,6 +16,8 @@ class Step(NamedTuple):
     lr: tl.tensor
     sparse: tl.tensor
     in_float64: tl.tensor
+    decay: tl.tensor
+    totals: tl.tensor  # Their address, or zero until the measure has run.
     row: tl.tensor  # Its address,
     writes: tl.tensor  # and whether this thread may change the tensor's state.
 
@@ -41,10 +43,13 @@ def apply(
     alternative = (c.flags & memory.ALTERNATIVE) != 0
     if V.is_usual:
         alternative = tl.full((), 0, tl.int1)
-    elif not V.emits:
+    elif not (V.emits or V.measures):
         g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
     UPDATE: tl.constexpr = V.update
-    direction, state = UPDATE(g, state, c.own, alternative, V)
+    if V.measures:
+        direction, state, _ = UPDATE(g, w, state, c.own, alternative, V)
+    else:
+        direction, state = UPDATE(g, state, c.own, alternative, V)
     if not V.emits:
         direction = tl.fma(-c.rate, direction, w * c.shrink)
     return direction, state
@@ -78,6 +83,16 @@ def advance_product(step: Step, factor: tl.tensor) -> tl.tensor:
     tl.debug_barrier()  # The compiler may have several threads read one product.
     memory.write_number(address, dtype, product, step.writes & (address != 0))
     return product
+
+
+@triton.jit
+def read_totals(step: Step) -> tl.tuple:
+    """The tensors' sums and then their sizes: zeros until the measure has run."""
+    totals: tl.tuple = ()
+    for k in tl.static_range(memory.MAX_SUMS + 1):
+        at = (step.totals + 8 * k).to(tl.pointer_type(tl.float64))
+        totals += (tl.load(at, step.totals != 0, 0),)
+    return totals
 
 
 @triton.jit

@@ -18,12 +18,14 @@ from gpuopt.backends.gpu import (
     Arguments,
     Kernel,
     Launcher,
+    Measure,
     PartialNorms,
     Prepare,
     TotalNorm,
+    TotalSums,
     Tuning,
 )
-from gpuopt.backends.triton import norm, prepare, rules, update
+from gpuopt.backends.triton import measure, norm, prepare, rules, update
 from gpuopt.spec import table
 from gpuopt.spec.rule import Coding
 from gpuopt.spec.table import Variant
@@ -57,6 +59,7 @@ class FormulaChain:
 
     index: int
     prepare: Any
+    measures: bool
     has_next: bool
     next: "FormulaChain | None"
 
@@ -79,6 +82,7 @@ class UpdateConstants(GradientConstants):
     ptx: bool  # Compiled for NVIDIA, as opposed to AMD or interpreted.
     update: Any
     emits: bool
+    measures: bool
     slots: int
     codings: int  # Two bits for each slot.
     has_moments: bool
@@ -89,6 +93,7 @@ class UpdateConstants(GradientConstants):
     wide_tile: Tile
     misaligned_tile: Tile
     masked_tile: Tile
+    masked_wide_tile: Tile
     row_tile: Tile
     # The same for tensors without unusual flags, as `Mode{}` in kernels/formula.h.
     is_usual: bool = False
@@ -124,6 +129,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         ptx=ptx,
         update=rules.FORMULAS[variant.formula.name][1],
         emits=variant.formula.emits,
+        measures=variant.formula.measures,
         slots=len(slots),
         codings=sum(slot.coding << 2 * k for k, slot in enumerate(slots)),
         has_moments=variant.formula.has_moments,
@@ -135,6 +141,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         misaligned_tile=Tile(wide, 1, False, ""),
         # Triton would give loads of the wide tile's size its layout too, and then convert.
         masked_tile=Tile(wide // 2, 1, True, eviction),
+        masked_wide_tile=Tile(wide, 1, True, ""),
         row_tile=Tile(threads, 1, True, ""),
     )
     # Only formats that round have so many instructions that a further loop pays.
@@ -157,6 +164,11 @@ def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[
     if isinstance(kernel, Variant):
         function = update.update_sparse if kernel.sparse else update.update_dense
         return function, _update_constants(kernel, tuning, ptx)
+    if isinstance(kernel, Measure):  # The update will read the same bytes again.
+        kept = tuning._replace(evict_first=False)
+        return measure.measure, _update_constants(kernel.variant, kept, ptx)
+    if isinstance(kernel, TotalSums):
+        return measure.total_sums, Constants(*shared)
     if isinstance(kernel, PartialNorms):
         gradients = _STORED[kernel.grad], _arithmetic(kernel.grad), int(kernel.traversal)
         return norm.partial_norms, GradientConstants(*shared, *gradients)
@@ -164,7 +176,9 @@ def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[
         chain = None
         for formula in kernel.formulas:
             own_prepare = rules.FORMULAS[formula.name][0]
-            chain = FormulaChain(formulas.INDEX[formula], own_prepare, chain is not None, chain)
+            chain = FormulaChain(
+                formulas.INDEX[formula], own_prepare, formula.measures, chain is not None, chain
+            )
         return prepare.prepare, PrepareConstants(*shared, chain, kernel.previews)
     return norm.total_norm, Constants(*shared)
 

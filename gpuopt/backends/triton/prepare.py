@@ -72,10 +72,16 @@ def prepare(
     l2, shrink = tl.where(decoupled, 0.0, decay), tl.where(decoupled, 1 - lr * decay, 1.0)
     grad_factor = tl.where((options & memory.MAXIMIZE) != 0, factor * -1, factor)
     grad_factor = tl.where(absorbs, 1.0, grad_factor)
-    step = Step(count, lr, row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64, row, writes)
+    if P.previews:
+        totals = r * 0
+    else:
+        position = read(row + ROW.position, tl.int32).to(tl.int64)
+        totals = read(settings + SETTINGS.sums, tl.int64) + position * memory.TOTALS_BYTES
+    sparse, in_float64 = row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64
+    step = Step(count, lr, sparse, in_float64, decay, totals, row, writes)
 
     out = prepared + r * PREPARED.bytes
-    _write_coefficients(out, 0, (grad_factor, l2, shrink), step.in_float64, live)
+    _write_coefficients(out, 0, (grad_factor, l2), step.in_float64, live)
     key = encodings.mix(
         read(row + ROW.seed, tl.uint32) + encodings.mix(count.to(tl.int64).to(tl.uint32))
     )
@@ -83,7 +89,7 @@ def prepare(
     formula = tl.where(absorbs, 0, read(group + GROUP.formula, tl.int32))
     flags = tl.where(l2 != 0, memory.L2, 0) | skip
     FORMULAS: tl.constexpr = P.formulas
-    _prepare_formulas(FORMULAS, step, numbers, formula, flags, out, live)
+    _prepare_formulas(FORMULAS, step, numbers, shrink, formula, flags, out, live)
 
 
 @triton.jit
@@ -91,6 +97,7 @@ def _prepare_formulas(
     F: tl.constexpr,
     step: Step,
     numbers: tl.tuple,
+    shrink: tl.tensor,
     formula: tl.tensor,
     flags: tl.tensor,
     out: tl.tensor,
@@ -98,11 +105,15 @@ def _prepare_formulas(
 ) -> None:
     """Every thread computes each formula of the chain `F`, and keeps its own tensor's."""
     PREPARE: tl.constexpr = F.prepare
-    rate, own_flags, own = PREPARE(step, numbers)
+    if F.measures:
+        own_shrink, rate, own_flags, own = PREPARE(step, numbers)
+    else:
+        own_shrink = shrink
+        rate, own_flags, own = PREPARE(step, numbers)
     mine = live & (formula == F.index)
-    _write_coefficients(out, memory.SHARED_COEFFICIENTS - 1, (rate,), step.in_float64, mine)
+    _write_coefficients(out, 2, (own_shrink, rate), step.in_float64, mine)
     _write_coefficients(out, memory.SHARED_COEFFICIENTS, own, step.in_float64, mine)
     write(out + PREPARED.flags, tl.int32, flags | own_flags, mine)
     if F.has_next:
         NEXT: tl.constexpr = F.next
-        _prepare_formulas(NEXT, step, numbers, formula, flags, out, live)
+        _prepare_formulas(NEXT, step, numbers, shrink, formula, flags, out, live)

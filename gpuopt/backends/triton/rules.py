@@ -2,6 +2,9 @@
 
 `prepare(step, numbers)` returns the rate, flags and the formula's own coefficients.
 `update(g, state, own, alternative, V)` returns what the rate multiplies, and the new state.
+
+If the formula measures, `prepare` first returns what the weight shrinks by, and `update` takes the
+weight after `g`, and returns its terms too.
 """
 
 import triton

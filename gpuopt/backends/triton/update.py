@@ -26,7 +26,7 @@ def _read_each(address: tl.tensor, DTYPE: tl.constexpr, N: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _read_addresses(row: tl.tensor) -> Addresses:
+def read_addresses(row: tl.tensor) -> Addresses:
     return Addresses(
         read(row + ROW.weight, tl.int64),
         read(row + ROW.master, tl.int64),
@@ -36,7 +36,7 @@ def _read_addresses(row: tl.tensor) -> Addresses:
 
 
 @triton.jit
-def _read_coefficients(prepared: tl.tensor, REAL: tl.constexpr) -> Coefficients:
+def read_coefficients(prepared: tl.tensor, REAL: tl.constexpr) -> Coefficients:
     c = _read_each(prepared, REAL, memory.SHARED_COEFFICIENTS + memory.OWN_COEFFICIENTS)
     grad_factor, l2, shrink, rate = c[:4]
     key, flags = read(prepared + PREPARED.key, tl.uint32), read(prepared + PREPARED.flags, tl.int32)
@@ -113,7 +113,30 @@ def _encode(x: tl.tensor, DTYPE: tl.constexpr, noise: tl.tensor, V: tl.constexpr
 
 
 @triton.jit
-def _load_state(
+def load_values(
+    address: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    DTYPE: tl.constexpr,
+    V: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
+    return _decode(_load(address, first, count, DTYPE, T), V)
+
+
+@triton.jit
+def load_weight(
+    at: Addresses, first: tl.tensor, count: tl.tensor, V: tl.constexpr, T: tl.constexpr
+) -> tl.tensor:
+    if V.has_master:
+        weight = _load(at.weight, first, count, V.weight, T)
+        return encodings.join_master(weight, _load(at.master, first, count, V.master, T))
+    else:
+        return load_values(at.weight, first, count, V.weight, V, T)
+
+
+@triton.jit
+def load_state(
     at: Addresses, first: tl.tensor, count: tl.tensor, V: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
     state: tl.tuple = ()
@@ -170,16 +193,12 @@ def _update_tile(
     T: tl.constexpr,
 ) -> None:
     """Updates T.size elements from `first`, or `count` of them in a masked tile."""
-    weight = _load(at.weight, first, count, V.weight, T)
+    w = load_weight(at, first, count, V, T)
     counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
     counters += first.to(tl.uint32) * encodings.INDEX_STRIDE + c.key
-    if V.has_master:
-        w = encodings.join_master(weight, _load(at.master, first, count, V.master, T))
-    else:
-        w = _decode(weight, V)
-        if V.weight.primitive_bitwidth == 16:
-            counters += encodings.salt_of(w)
-    w, state = apply(w, g, _load_state(at, first, count, V, T), c, V)
+    if V.weight.primitive_bitwidth == 16 and not V.has_master:
+        counters += encodings.salt_of(w)
+    w, state = apply(w, g, load_state(at, first, count, V, T), c, V)
 
     drawn = encodings.draw(counters, g)
     if V.has_master:
@@ -204,14 +223,14 @@ def _update_tiles(
 ) -> tl.tensor:
     """Returns where it stopped: an unmasked tile leaves the tail."""
     while first + (1 if T.masked else T.size) <= end:
-        g = _decode(_load(grad, first, end - first, V.grad, GRAD_TILE), V)
+        g = load_values(grad, first, end - first, V.grad, V, GRAD_TILE)
         _update_tile(at, c, g, first, end - first, V, T)
         first += T.size
     return first
 
 
 @triton.jit
-def _locate(
+def locate(
     rows: tl.tensor, starts: tl.tensor, prepared: tl.tensor, row_count: tl.tensor
 ) -> tuple[tl.tensor, ...]:
     """This block's Row and Prepared, and its chunk within the row."""
@@ -234,8 +253,8 @@ def update_dense(
     chunk_size: tl.int64,
     V: tl.constexpr,
 ) -> None:
-    row, ready, chunk = _locate(rows, starts, prepared, row_count)
-    at, c = _read_addresses(row), _read_coefficients(ready, V.real)
+    row, ready, chunk = locate(rows, starts, prepared, row_count)
+    at, c = read_addresses(row), read_coefficients(ready, V.real)
     grad = read(row + ROW.grad, tl.int64)
     alignment = read(row + ROW.flags, tl.int32) & (memory.WRITTEN_ALIGNED + memory.GRAD_ALIGNED)
     first = chunk * chunk_size
@@ -267,8 +286,8 @@ def update_sparse(
     unused: tl.int64,
     V: tl.constexpr,
 ) -> None:
-    row, ready, chunk = _locate(rows, starts, prepared, row_count)
-    at, c = _read_addresses(row), _read_coefficients(ready, V.real)
+    row, ready, chunk = locate(rows, starts, prepared, row_count)
+    at, c = read_addresses(row), read_coefficients(ready, V.real)
     target, begin, end, width = sparse.find_run(row, chunk, V.traversal == memory.EVERY_ROW)
     column = tl.where((c.flags & memory.SKIP) == 0, 0, width)
     TILE: tl.constexpr = V.row_tile

@@ -1,6 +1,5 @@
 """Brings the shards of each matrix to its owner, and the results back, by all-to-all."""
 
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +9,6 @@ from torch import Tensor
 
 from gpuopt.optim.distributed import meeting_device
 from gpuopt.optim.muon.matrices import Stack
-
-
-def check_ranks_agree(group: Any, matrices: Sequence[object], device: torch.device) -> None:
-    """Shards are matched by their place in the list. This waits for the other ranks."""
-    digest = zlib.crc32(repr(matrices).encode())
-    extremes = torch.tensor([digest, -digest], device=meeting_device(group) or device)
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if extremes.sum():
-        raise ValueError(
-            "the ranks give Muon different sharded matrices, or list them in different orders: "
-            "build the groups from a list, not from a set"
-        )
 
 
 class Exchange:

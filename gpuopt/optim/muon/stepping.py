@@ -11,8 +11,9 @@ from gpuopt import arrays, rules
 from gpuopt.arrays import CPU, Device
 from gpuopt.dispatch.request import Request, Wave
 from gpuopt.errors import Naming
+from gpuopt.optim.distributed import check_ranks_agree
 from gpuopt.optim.muon import iteration, waves
-from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
+from gpuopt.optim.muon.exchange import Exchange
 from gpuopt.optim.muon.grouping import PATH_ATTRIBUTE
 from gpuopt.optim.muon.matrices import Stack, stacks_of
 from gpuopt.spec import table
@@ -171,7 +172,9 @@ class MatrixStepper:
             for name, stack in zip(names, stacks, strict=True)
         ]
         if self._agreed.get(venue) != matrices:
-            check_ranks_agree(venue.group, matrices, venue.torch_device)
+            check_ranks_agree(
+                venue.group, matrices, venue.torch_device, "Muon different sharded matrices"
+            )
             self._agreed[venue] = matrices
 
     def _plan(self, request: Request) -> list[_Layout]:

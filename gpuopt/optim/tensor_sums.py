@@ -1,0 +1,81 @@
+"""Makes a measure's sums those of whole tensors, where a step sees only parts of them."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gpuopt import arrays
+from gpuopt.dispatch.request import SharedSums
+from gpuopt.optim.distributed import all_reduce, check_ranks_agree, groups_that_cut
+from gpuopt.state.parameter import is_under_fsdp1
+
+
+def _combine(parts: Sequence[tuple[Any, Tensor | None]], sums: Tensor) -> None:
+    """Each part is a process group, and the positions of the tensors that it cuts unless all."""
+    for group, positions in parts:
+        if positions is None:
+            all_reduce(sums, group)
+        else:
+            sums.index_copy_(0, positions, all_reduce(sums.index_select(0, positions), group))
+
+
+def _shared_sums(
+    rule_name: str, params: Sequence[Tensor], name_of: Callable[[int], str]
+) -> SharedSums | None:
+    if not (cut := groups_that_cut(params)):
+        return None
+    shards = [arrays.library_of(params[k]).local(params[k]) for own in cut.values() for k in own]
+    if len(devices := {shard.device for shard in shards}) > 1:
+        raise ValueError(
+            f"{rule_name} needs a rank's shards on one device, not on {sorted(map(str, devices))}: "
+            "give each device an optimizer"
+        )
+    parts, device = [], shards[0].device
+    for group, positions in cut.items():
+        # Only a name that the user gave is sure to be the same on all ranks.
+        listed = [(name_of(k).partition("'")[2], params[k].shape) for k in positions]
+        check_ranks_agree(group, listed, device, f"{rule_name} different sharded tensors")
+        is_all = len(positions) == len(params)
+        parts.append((group, None if is_all else torch.tensor(positions, device=device)))
+    library = arrays.named("torch")
+    return SharedSums(functools.partial(_combine, parts), library, library.view(shards[0]).device)
+
+
+class TensorSums:
+    """Looks at the parameters again only when they have been replaced."""
+
+    def __init__(self, rule_name: str) -> None:
+        self._rule_name = rule_name
+        self._given: set[Any] = set()  # The ids and shapes of the parameters as they were added.
+        self._params: list[Tensor] = []
+        self._on_gpu: list[bool] = []
+        self._shared: SharedSums | None = None
+
+    def note(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            self._given |= {id(param), None if torch.nn.parameter.is_lazy(param) else param.shape}
+
+    def shared(
+        self, groups: Sequence[dict[str, Any]], params: list[Tensor], name_of: Callable[[int], str]
+    ) -> SharedSums | None:
+        is_same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
+        on_gpu = [param.is_cuda for param in params[:1]]
+        if not is_same or on_gpu != self._on_gpu:
+            self._check_not_flattened(groups)
+            self._shared = _shared_sums(self._rule_name, params, name_of)
+            self._params, self._on_gpu = params, on_gpu
+        return self._shared
+
+    def _check_not_flattened(self, groups: Sequence[dict[str, Any]]) -> None:
+        for index, group in enumerate(groups):
+            own = group["params"]
+            is_new = len(own) == 1 and self._given.isdisjoint((id(own[0]), own[0].shape))
+            if (self._given and is_new and own[0].ndim == 1) or any(map(is_under_fsdp1, own)):
+                raise ValueError(
+                    f"{self._rule_name} needs sums over each tensor, but those of group {index} "
+                    "have been flattened, as FSDP1 and DeepSpeed do: use FSDP2 or DDP"
+                )
