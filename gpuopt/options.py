@@ -13,13 +13,16 @@ BACKEND_NAMES = ("triton", "cupy", "cpu", "numpy")
 FORMAT_KEYS = ("state_dtype", "master_weights")
 
 
-class Keywords(TypedDict, total=False):
+class KeywordsButClipping(TypedDict, total=False):
     backend: str
-    max_grad_norm: float | None
     clip_group: Any
     master_weights: bool | None
     state_dtype: Any
     seed: int
+
+
+class Keywords(KeywordsButClipping, total=False):
+    max_grad_norm: float | None
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "Adamax",
+    "Lamb",
     "Lion",
     "Muon",
     "NAdam",
@@ -485,6 +486,89 @@ class NAdam(Rule):
         v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
         ahead = (1 - mu) / (1 - product) * g + next_mu / (1 - product * next_mu) * m
         return self.lr * ahead / (np.sqrt(v) / (1 - b2**t) ** 0.5 + self.eps)
+
+
+# In the order of the bits that the kernels take them as.
+_LAMB_FLAGS = (
+    *("bias_correction", "grad_averaging", "trust_clip"),
+    *("always_adapt", "caution", "decoupled_decay"),
+)
+
+
+@dataclass(frozen=True)
+class Lamb(Rule):
+    """Adam's direction, scaled for each tensor to the size of its weights."""
+
+    lr: Number = 1e-3
+    bias_correction: bool = True
+    betas: tuple[Number, Number] = (0.9, 0.999)
+    eps: Number = 1e-6
+    weight_decay: Number = 0.01
+    grad_averaging: bool = True
+    trust_clip: bool = False
+    always_adapt: bool = False
+    caution: bool = False
+    decoupled_decay: bool = False
+    corrected_weight_decay: bool = False
+    max_lr_snapshot: float = 1e-3
+    step: Number = 0  # How many the group has taken, which stands in for a tensor's own count.
+
+    formulas = (Formula("Lamb", (_EXP_AVG, _EXP_AVG_SQ), first_sweep=SweepKind.MEASURE),)
+    examples = ({"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "weight_decay": 0.2, "step": 2},)
+    unusual_flags = ("caution",)
+    maximize = False
+    decoupled_weight_decay = True  # Neither kind of its decay passes through the moments.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.corrected_weight_decay and not self.max_lr_snapshot > 0:
+            raise ValueError("corrected_weight_decay needs a positive lr: pass the schedule's peak")
+
+    @property
+    def numbers(self) -> dict[str, Number]:
+        return {
+            "eps": self.eps,
+            "betas[0]": self.betas[0],
+            "betas[1]": self.betas[1],
+            "step": self.step,
+            "max_lr": self.max_lr_snapshot if self.corrected_weight_decay else 0,
+            "flags": sum(getattr(self, name) << k for k, name in enumerate(_LAMB_FLAGS)),
+        }
+
+    def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
+        if dtype.startswith("complex"):
+            raise RuntimeError("Lamb does not support complex parameters")
+
+    def _direction(self, g: Values, state: StateValues) -> tuple[Any, Any]:
+        """Adam's, and which of its elements are kept."""
+        (b1, b2), t = self.betas, self.step + 1
+        m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1 if self.grad_averaging else 1) * g
+        v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g
+        first, second = (1 - b1**t, 1 - b2**t) if self.bias_correction else (1, 1)
+        u = m / first / (np.sqrt(v) / second**0.5 + self.eps)
+        kept = u * g > 0 if self.caution else np.ones(u.shape, bool)
+        return u * kept, kept
+
+    def terms(self, g: Values, w: Values, state: StateValues) -> list[Any]:
+        u, kept = self._direction(g, state)
+        u, w = u.astype(np.float64), w.astype(np.float64)
+        return [w * w, u * w, u * u, kept]
+
+    def change(self, g: Values, state: StateValues, t: int) -> Any:
+        (ww, uw, uu, kept, *_, size), w = state["totals"], state["weight"].astype(np.float64)
+        scale = 1 / max(kept / size, 1e-3)
+        decay, lost = self.weight_decay, 0
+        if self.decoupled_decay:
+            corrected = self.lr / self.max_lr_snapshot if self.corrected_weight_decay else 1
+            decay, lost = 0, self.lr * corrected * self.weight_decay
+        of_weight, of_update = (1 - lost) ** 2 * ww, scale**2 * uu
+        u = scale * self._direction(g, state)[0].astype(np.float64)
+        if decay:
+            u, of_update = u + decay * w, of_update + 2 * scale * decay * uw + decay**2 * ww
+        adapts = (self.weight_decay or self.always_adapt) and of_weight > 0 and of_update > 0
+        trust = math.sqrt(of_weight / of_update) if adapts else 1
+        step = self.lr * (min(trust, 1) if self.trust_clip else trust) * u
+        return (step + lost * w if lost else step).astype(g.dtype)
 
 
 @dataclass(frozen=True)

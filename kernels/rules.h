@@ -328,6 +328,82 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   }
 };
 
+struct Lamb : Slots<Dtype::kUint8, kSigned, kNonNegative> {
+  static constexpr const char* kName = "Lamb";
+  static constexpr SweepKind kFirstSweep = SweepKind::kMeasure;
+  struct Numbers {
+    double eps, b1, b2, steps_taken, max_lr, flags;
+  };
+  enum {
+    kCorrects = 1,
+    kAverages = 2,
+    kClips = 4,
+    kAlwaysAdapts = 8,
+    kCautious = 16,
+    kDecouples = 32
+  };
+  // Adam's direction is u, and with the decay it is d.
+  enum { kWw, kDd, kDu, kUu, kKept };
+  template <class T>
+  struct Own {
+    Average<T> b1, b2;
+    Root<T> root;
+    T scale, decay;
+  };
+
+  static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
+    const int flags = int(n.flags);
+    const i64 t = i64(n.steps_taken) + 1;
+    const double first = flags & kCorrects ? 1 - integer_power(n.b1, t) : 1;
+    const double root = flags & kCorrects ? sqrt(1 - integer_power(n.b2, t)) : 1;
+    const bool decouples = flags & kDecouples;
+    step.shrink =
+        decouples ? 1 - step.rate * (n.max_lr > 0 ? step.rate / n.max_lr : 1) * step.decay : 1;
+    step.alternative = flags & kCautious;
+    double scale = root / first;
+    if (step.totals) {
+      const double* sums = step.totals->sums;
+      double of_update = sums[kDd];
+      if (step.alternative) {
+        const double share = sums[kKept] / step.totals->size,
+                     more = (share > 1e-3 ? 1 / share : 1e3) - 1;
+        of_update += more * (2 * sums[kDu] + more * sums[kUu]);
+        scale *= 1 + more;
+      }
+      const double of_weight = step.shrink * step.shrink * sums[kWw];
+      const bool adapts =
+          (step.decay != 0 || (flags & kAlwaysAdapts)) && of_weight > 0 && of_update > 0;
+      const double trust = adapts ? sqrt(of_weight / of_update) : 1;
+      step.rate *= (flags & kClips) && trust > 1 ? 1 : trust;
+    }
+    const Average<double> b1{n.b1, flags & kAverages ? 1 - n.b1 : 1};
+    return {b1, average(n.b2), guarded_root(step, n.eps * root, false), scale,
+            decouples ? 0 : step.decay};
+  }
+
+  template <class T>
+  static GPUOPT_INLINE T update(T g, T w, State<T>& state, const Own<T>& c, Mode mode,
+                                T (&sums)[kMaxSums]) {
+    T &m = state[0], &v = state[1];
+    m = c.b1.add(m, g);
+    v = c.b2.add_square(v, g);
+    T u = c.scale * c.root.divide(m, v, mode);
+    const bool cautious = mode.alternative;
+    const T kept = u * g > 0 ? T{} + 1 : T{};
+    if (cautious) u = u * kept;
+    // Zero times an infinite weight (a mask, say) would be NaN.
+    const T d = c.decay != 0 ? lanes::fma(c.decay, w, u) : u;
+    sums[kWw] = lanes::fma(w, w, sums[kWw]);
+    sums[kDd] = lanes::fma(d, d, sums[kDd]);
+    if (cautious) {
+      sums[kDu] = lanes::fma(d, u, sums[kDu]);
+      sums[kUu] = lanes::fma(u, u, sums[kUu]);
+      sums[kKept] = sums[kKept] + kept;
+    }
+    return d;
+  }
+};
+
 struct Muon : Slots<Dtype::kUint8, kFine> {
   static constexpr const char* kName = "Muon";
   static constexpr SweepKind kFirstSweep = SweepKind::kEmit;
@@ -349,7 +425,8 @@ struct Muon : Slots<Dtype::kUint8, kFine> {
 };
 
 // Sgd comes first: an absorb is its update.
-using Formulas = List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-                      RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam, Muon>;
+using Formulas =
+    List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
+         RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam, Muon, Lamb>;
 
 }  // namespace gpuopt::formulas

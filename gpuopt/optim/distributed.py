@@ -1,4 +1,4 @@
-"""Sums over ranks that hold different gradients, such as the global norm. See docs/distributed.md."""
+"""Sums over ranks that hold different gradients, such as the norm. See docs/distributed.md."""
 
 import functools
 import itertools

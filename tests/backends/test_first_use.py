@@ -7,7 +7,7 @@ import pytest
 
 from gpuopt import arrays
 from gpuopt.backends.cupy import compiler
-from gpuopt.backends.gpu import GpuEngine, PartialNorms
+from gpuopt.backends.gpu import GpuEngine, Measure, PartialNorms
 from gpuopt.dispatch import verify
 from gpuopt.rules import FORMULAS
 from gpuopt.spec import formats
@@ -46,7 +46,8 @@ def test_the_check_makes_every_access_of_the_update_and_the_norm(gpu_target, var
     monkeypatch.setattr(Kernel, "__call__", run)
     outcome = verify.compare(gpu_target.backend, arrays.named("torch"), arrays.CPU, variant, True)
     assert outcome.problem is None
-    for kernel in (variant, PartialNorms(variant.grad, variant.traversal)):
+    measures = [Measure(variant)] * variant.formula.measures
+    for kernel in (variant, PartialNorms(variant.grad, variant.traversal), *measures):
         assert ran[kernel][0].unreached_accesses() == [], kernel
 
 

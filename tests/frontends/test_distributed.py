@@ -4,7 +4,15 @@ import functools
 
 import pytest
 
-from tests.scripts import collectives, distributed, frameworks, sharded_muon, shardings, shared_norm
+from tests.scripts import (
+    collectives,
+    distributed,
+    frameworks,
+    sharded_lamb,
+    sharded_muon,
+    shardings,
+    shared_norm,
+)
 from tests.support import ranks
 
 CASES = [
@@ -15,7 +23,15 @@ CASES = [
         id=f"{script.__name__.rpartition('.')[2]}-{world}-{check.__name__}",
         marks=pytest.mark.xdist_group(script.__name__),
     )
-    for script in (collectives, distributed, frameworks, sharded_muon, shardings, shared_norm)
+    for script in (
+        collectives,
+        distributed,
+        frameworks,
+        sharded_lamb,
+        sharded_muon,
+        shardings,
+        shared_norm,
+    )
     for world, checks in script.CHECKS.items()
     for check in checks
 ]

@@ -4,7 +4,8 @@ import torch
 import torch.distributed as dist
 
 from gpuopt.optim import distributed
-from gpuopt.optim.muon.exchange import Exchange, check_ranks_agree
+from gpuopt.optim.distributed import check_ranks_agree
+from gpuopt.optim.muon.exchange import Exchange
 from gpuopt.optim.muon.iteration import Recipe
 from gpuopt.optim.muon.matrices import Cut, Stack
 from tests.support import ranks
@@ -20,7 +21,7 @@ def norms_combine(device, folder):
 
 def shards_reach_their_owner_and_return(device, folder):
     group, rank, world = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
-    check_ranks_agree(group, ["matrix"], torch.device(device))
+    check_ranks_agree(group, ["matrix"], torch.device(device), "different matrices")
     stack = Stack(0, 0, 1, Recipe(2 * world, 8, (), 0, 1), Cut(group, True, (2,) * world))
     exchange = Exchange(group, [[stack], *[[]] * (world - 1)])
     matrix = torch.arange(stack.size, dtype=torch.float32, device=device)

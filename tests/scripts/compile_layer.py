@@ -5,7 +5,7 @@ import json
 import sys
 
 from gpuopt import rules
-from gpuopt.backends.gpu import PartialNorms, Prepare, TotalNorm
+from gpuopt.backends.gpu import Measure, PartialNorms, Prepare, TotalNorm, TotalSums
 from gpuopt.dispatch import variants
 from gpuopt.spec.rule import Traversal
 from gpuopt.spec.table import Variant
@@ -17,12 +17,14 @@ targets = [t for t in offline.TARGETS if backend == "triton" or t.startswith("sm
 cover = variants.pairwise_cover()
 norms = [PartialNorms(variant.grad, variant.traversal) for variant in cover]
 others = [Prepare(tuple(rules.FORMULAS.values())), TotalNorm(), *dict.fromkeys(norms)]
-kernels = [*cover, *others]
+measures = [Measure(variant) for variant in cover if variant.formula.measures]
+preview = Prepare((rules.FORMULAS["Lamb"],), previews=True)
+kernels = [*cover, *others, *measures, TotalSums(), preview]
 # Everything for the target GPU. For the rest, a rotation and one kernel of each kind.
 jobs = [(kernel, "sm_90") for kernel in [*kernels, *ADAMW_FORMATS.values()]]
 rest = [t for t in targets if t != "sm_90"]
 jobs += [(kernel, rest[k % len(rest)]) for k, kernel in enumerate(kernels[::4])]
-samples = *others[:3], ADAMW_FORMATS["bf16, 8-bit state"]
+samples = *others[:3], ADAMW_FORMATS["bf16, 8-bit state"], measures[0], TotalSums()
 jobs += [(kernel, target) for target in rest for kernel in samples]
 
 for kernel, target in list(dict.fromkeys(jobs))[part::2]:

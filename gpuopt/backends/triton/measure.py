@@ -1,4 +1,4 @@
-"""A formula's sums over each tensor: partial ones per block, then their totals, in a fixed order."""
+"""A formula's sums over each tensor: per block, then their totals, both in a fixed order."""
 
 import triton
 import triton.language as tl

@@ -23,6 +23,7 @@ from gpuopt.backends.triton.formula import (
     integer_power,
     maximum,
     over_root,
+    read_totals,
     root_flag,
     sqrt,
 )
@@ -251,6 +252,45 @@ def nadam(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.cons
 
 
 @triton.jit
+def prepare_lamb(step: Step, numbers: tl.tuple) -> tl.tuple:
+    eps, b1, b2, steps_taken, max_lr, packed = numbers
+    flags, t = packed.to(tl.int32), steps_taken.to(tl.int64) + 1
+    corrects, averages, clips = (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0
+    always_adapts, cautious, decouples = (flags & 8) != 0, (flags & 16) != 0, (flags & 32) != 0
+    first = tl.where(corrects, 1 - integer_power(b1, t), 1.0)
+    root = tl.where(corrects, tl.sqrt(1 - integer_power(b2, t)), 1.0)
+    lost = step.lr * tl.where(max_lr > 0, step.lr / max_lr, 1.0) * step.decay
+    shrink = tl.where(decouples, 1 - lost, 1.0)
+
+    ww, dd, du, uu, kept, size = read_totals(step)
+    more = tl.where(kept * 1000 > size, size / kept, 1000.0) - 1
+    more = tl.where(cautious & (size > 0), more, 0.0)
+    of_weight = shrink * shrink * ww
+    of_update = tl.where(cautious, dd + more * (2 * du + more * uu), dd)
+    adapts = ((step.decay != 0) | always_adapts) & (of_weight > 0) & (of_update > 0)
+    trust = tl.where(adapts, tl.sqrt(of_weight / of_update), 1.0)
+    rate = step.lr * tl.where(clips & (trust > 1), 1.0, trust)
+
+    inside, outside = guarded_root(step, eps * root, eps * 0)
+    scale, decay = root / first * (1 + more), tl.where(decouples, 0.0, step.decay)
+    own = b1, tl.where(averages, 1 - b1, 1.0), b2, 1 - b2, inside, outside, scale, decay
+    return shrink, rate, alternative_if(cautious) | root_flag(inside, outside), own
+
+
+@triton.jit
+def lamb(
+    g: tl.tensor, w: tl.tensor, state: tl.tuple, own: tl.tuple, cautious: tl.tensor, V: tl.constexpr
+) -> tl.tuple:
+    b1, gain1, b2, gain2, eps_inside, eps_outside, scale, decay = own
+    m, v = add_to_average(state[0], g, b1, gain1), add_square(state[1], g, b2, gain2)
+    u = scale * over_root(m, v, eps_inside, eps_outside, V)
+    kept = (u * g > 0).to(u.dtype)
+    u = tl.where(cautious, u * kept, u)
+    d = tl.where(decay != 0, tl.fma(decay, w, u), u)  # Zero times an infinite weight would be NaN.
+    return d, (m, v), (w * w, d * d, d * u, u * u, kept)
+
+
+@triton.jit
 def prepare_muon(step: Step, numbers: tl.tuple) -> tl.tuple:
     mu, nesterov = numbers[:2]
     return step.lr, alternative_if(nesterov != 0), (mu, 1 - mu)
@@ -271,6 +311,7 @@ FORMULAS = {
     "Adamax": (prepare_adamax, adamax),
     "Radam": (prepare_radam, radam),
     "Nadam": (prepare_nadam, nadam),
+    "Lamb": (prepare_lamb, lamb),
     "Muon": (prepare_muon, momentum),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():

@@ -14,7 +14,7 @@ from tests.support.cases import FORMATS, ONE_PER_FORMULA, each_rule
 from tests.support.cudamock import library
 from tests.support.runs import params_of, randn, run, set_grads
 
-EVERY_RULE = [*ONE_PER_FORMULA, ("AdamW", {}), ("SparseAdam", {}), ("Muon", {})]
+EVERY_RULE = [*ONE_PER_FORMULA, ("AdamW", {}), ("SparseAdam", {}), ("Muon", {}), ("Lamb", {})]
 TENSORS = 20
 STARTING_OFF_ZERO = [
     ("NAdam", {}),
@@ -47,7 +47,7 @@ def test_a_steady_step_neither_waits_nor_allocates(gpu_target, name, arguments):
 
     assert waits_in(steps) == 0
     assert library.allocations() == allocations
-    if name != "Muon":  # Its workspace goes back to torch's cache after each step.
+    if name not in ("Muon", "Lamb"):  # A workspace, or a flag, comes from torch's cache.
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == requests + 1  # waits_in's.
         assert library.launches() - launches == 10 * 4
 
