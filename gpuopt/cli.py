@@ -17,79 +17,79 @@ from gpuopt.options import BACKEND_NAMES
 _PACKAGES = ("gpuopt", "numpy", "torch", "triton", "cupy-cuda13x", "cupy-cuda12x", "jax")
 
 
-class Place(NamedTuple):
+class Site(NamedTuple):
     library: Library
     device: Device
 
 
-def _places() -> list[Place]:
+def _sites() -> list[Site]:
     """Where arrays can be made here, best first."""
-    gpus, hosts = [], [Place(arrays.named("numpy"), CPU)]
+    gpus, hosts = [], [Site(arrays.named("numpy"), CPU)]
     try:
         import torch
 
         from gpuopt.arrays.torch import GPU_KIND
 
-        hosts.insert(0, Place(arrays.named("torch"), CPU))
+        hosts.insert(0, Site(arrays.named("torch"), CPU))
         if torch.cuda.is_available():
-            gpus.append(Place(arrays.named("torch"), Device(GPU_KIND, 0)))
+            gpus.append(Site(arrays.named("torch"), Device(GPU_KIND, 0)))
     except ImportError:
         pass
     first_gpu = Device(CUDA, 0)
     if backends.named("cupy").obstacle(hosts[0].library, first_gpu) is None:
-        gpus.append(Place(arrays.named("cupy"), first_gpu))
+        gpus.append(Site(arrays.named("cupy"), first_gpu))
     return gpus + hosts
 
 
-def _find_place(name: str, places: Sequence[Place]) -> Place | str:
+def _find_site(name: str, sites: Sequence[Site]) -> Site | str:
     """Where a backend can run, or why it cannot."""
     backend = backends.named(name)
-    for place in places:
-        if backend.obstacle(*place) is None:
-            return place
-    probe = Place(places[0].library, Device(CUDA, 0)) if name == "cupy" else places[0]
+    for site in sites:
+        if backend.obstacle(*site) is None:
+            return site
+    probe = Site(sites[0].library, Device(CUDA, 0)) if name == "cupy" else sites[0]
     return backend.obstacle(*probe) or "no array library here can use the GPU"
 
 
-def _describe(name: str, place: Place) -> str:
+def _describe(name: str, site: Site) -> str:
     if name == "cpu":
-        threads = place.library.threads() or extension.native.default_threads()
+        threads = site.library.threads() or extension.native.default_threads()
         return f"{instruction_set()}, {threads} threads"
-    if name != "numpy" and place.device == CPU:
+    if name != "numpy" and site.device == CPU:
         return "interpreted on the host, not on a GPU"
-    return f"{place.library.name} arrays on {place.device}" if name != "numpy" else "the reference"
+    return f"{site.library.name} arrays on {site.device}" if name != "numpy" else "the reference"
 
 
 def info() -> int:
     installed = {d.name.lower(): d.version for d in importlib.metadata.distributions() if d.name}
     versions = [f"{name} {installed[name]}" for name in _PACKAGES if name in installed]
     print(", ".join([*versions, f"Python {platform.python_version()}"]))
-    places = _places()
+    sites = _sites()
     for name in BACKEND_NAMES:
-        place = _find_place(name, places)
+        site = _find_site(name, sites)
         print(
             f"{name:7} "
-            + (f"no   {place}" if isinstance(place, str) else f"yes  {_describe(name, place)}")
+            + (f"no   {site}" if isinstance(site, str) else f"yes  {_describe(name, site)}")
         )
     return 0
 
 
-def _verify_backend(name: str, place: Place, every_variant: bool) -> list[str]:
+def _verify_backend(name: str, site: Site, every_variant: bool) -> list[str]:
     """Prints a row per rule, and returns the problems."""
     chosen = variants.all_variants() if every_variant else variants.pairwise_cover()
-    chosen = [variant for variant in chosen if place.library.name == "torch" or not variant.sparse]
+    chosen = [variant for variant in chosen if site.library.name == "torch" or not variant.sparse]
     largest: dict[str, dict[str, float]] = {}
     problems = []
     for variant in chosen:
         try:
-            error, problem = verify.compare(name, *place, variant, clipping=True)
+            error, problem = verify.compare(name, *site, variant, clipping=True)
         except Exception as failure:  # One kernel that does not compile should not hide the rest.
             error, problem = float("inf"), f"{type(failure).__name__}: {failure}"
         row = largest.setdefault(variant.formula.name, {})
         column = verify.coarsest_format(variant)
         row[column] = max(row.get(column, 0), error)
         problems += [f"{name}: {variant}: {problem}"] if problem else []
-    print(f"\n{name} ({_describe(name, place)}): largest relative error in {len(chosen)} variants")
+    print(f"\n{name} ({_describe(name, site)}): largest relative error in {len(chosen)} variants")
     print(f"  {'':26}" + "".join(f"{column:>10}" for column in verify.FORMAT_CLASSES))
     for rule, row in largest.items():
         print(
@@ -102,16 +102,16 @@ def _verify_backend(name: str, place: Place, every_variant: bool) -> list[str]:
 
 
 def verify_backends(requested: Sequence[str], every_variant: bool) -> int:
-    places, problems, checked = _places(), [], []
+    sites, problems, checked = _sites(), [], []
     for name in requested or [name for name in BACKEND_NAMES if name != "numpy"]:
-        place = _find_place(name, places)
-        if isinstance(place, Place):
-            problems += _verify_backend(name, place, every_variant)
+        site = _find_site(name, sites)
+        if isinstance(site, Site):
+            problems += _verify_backend(name, site, every_variant)
             checked.append(name)
         elif requested:
-            problems.append(f"{name} cannot run: {place}")
+            problems.append(f"{name} cannot run: {site}")
         else:
-            print(f"{name} not checked: {place}")
+            print(f"{name} not checked: {site}")
     if not checked and not problems:
         problems.append("no backend but the reference can run")
     print(

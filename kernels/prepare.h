@@ -2,8 +2,8 @@
 // Include the arithmetic (namespace `lanes`) first.
 #pragma once
 
+#include "formulas.h"
 #include "noise.h"
-#include "rules.h"
 
 namespace gpuopt {
 

@@ -84,7 +84,7 @@ GPUOPT_CONSTEXPR bool accepts_state(Dtype narrowest, Dtype state) {
 
 // All that an update kernel is compiled for.
 struct Variant {
-  i32 formula;  // Its index in `Formulas`, in rules.h.
+  i32 formula;  // Its index in `Formulas`, in formulas.h.
   i32 slots;    // How many that formula has.
   Dtype weight, grad, state;
   bool master;

@@ -5,7 +5,7 @@
 
 #include "cpu/lanes.h"
 
-#include "rules.h"
+#include "formulas.h"
 
 namespace gpuopt {
 
@@ -29,7 +29,7 @@ const std::vector<Traits>& all_traits() {
 i32 formula_named(std::string_view name) {
   for (size_t k = 0; k < all_traits().size(); ++k)
     if (all_traits()[k].name == name) return i32(k);
-  throw std::invalid_argument("kernels/rules.h lists no formula " + std::string(name));
+  throw std::invalid_argument("kernels/formulas.h lists no formula " + std::string(name));
 }
 
 }  // namespace gpuopt

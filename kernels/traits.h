@@ -18,7 +18,7 @@ struct Traits {
   SweepKind first_sweep;
 };
 
-// In the order of `Formulas` in rules.h.
+// In the order of `Formulas` in formulas.h.
 const std::vector<Traits>& all_traits();
 
 // Throws std::invalid_argument if there is no such formula.

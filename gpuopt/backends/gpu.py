@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from gpuopt.arrays import Device
 from gpuopt.arrays.base import ROCM
-from gpuopt.backends import formulas
+from gpuopt.backends import formula_index
 from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import SettingsPacker
 from gpuopt.spec.rule import Formula, SweepKind, Traversal
@@ -112,7 +112,7 @@ def _sweep(
 ) -> Sweep:
     formula, weight, grad, state, master, sparse = codes
     dtypes = DTYPES[weight], DTYPES[grad], DTYPES[state]
-    variant = Variant(formulas.BY_INDEX[formula], *dtypes, master, sparse)
+    variant = Variant(formula_index.BY_INDEX[formula], *dtypes, master, sparse)
     return Sweep(SweepKind(kind), stage, variant, *rest)
 
 
@@ -165,7 +165,7 @@ class GpuEngine(Engine):
         if self.device.kind == ROCM and any(sweep.block_count >= most for sweep in sweeps):
             raise ValueError(f"an AMD GPU cannot update {most:,} or more sparse rows in one step")
         present = {sweep.variant.formula for sweep in sweeps}
-        resident.formulas = tuple(sorted(present, key=formulas.INDEX.__getitem__))
+        resident.formulas = tuple(sorted(present, key=formula_index.INDEX.__getitem__))
         resident.variants = [*dict.fromkeys(s.variant for s in sweeps if s.stage != NORM_STAGE)]
         resident.norm_partials = sum(s.block_count for s in sweeps if s.stage == NORM_STAGE)
         self._upload(resident, "rows", blob)

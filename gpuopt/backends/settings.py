@@ -6,7 +6,7 @@ from numbers import Real
 
 from gpuopt import arrays
 from gpuopt.arrays import CPU, Array
-from gpuopt.backends import formulas
+from gpuopt.backends import formula_index
 from gpuopt.backends.protocol import Engine, Settings
 from gpuopt.errors import Naming
 from gpuopt.spec import table
@@ -42,7 +42,7 @@ def pack_after_rate(rule: Rule, pack_scalar: Callable[[str, Number], bytes]) -> 
     numbers += [_ABSENT] * (table.MAX_NUMBERS - len(numbers))
     flags = GroupFlag.MAXIMIZE if rule.maximize else 0
     flags |= GroupFlag.DECOUPLED_DECAY if rule.decoupled_weight_decay else 0
-    end = table.GROUP_END.pack(formulas.INDEX[rule.formula], flags)
+    end = table.GROUP_END.pack(formula_index.INDEX[rule.formula], flags)
     return b"".join([pack_scalar("weight_decay", rule.weight_decay), *numbers, end])
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpuopt.arrays import Array
-from gpuopt.backends import formulas
+from gpuopt.backends import formula_index
 from gpuopt.spec import table
 from gpuopt.state.entry import Entry
 from gpuopt.state.parameter import Parameter
@@ -19,7 +19,7 @@ def binding_of(param: Parameter) -> tuple[Any, ...]:
     """The arguments of `Binder.bind` that follow from the rule and the format."""
     rule, format = param.rule, param.format
     return (
-        formulas.INDEX[rule.formula],
+        formula_index.INDEX[rule.formula],
         table.dtype_code(format.weight),
         table.dtype_code(format.state_storage),
         tuple((array.field, array.key, array.plain_key) for array in param.state_arrays),

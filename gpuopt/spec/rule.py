@@ -64,7 +64,7 @@ class Slot(NamedTuple):
 class Formula:
     """The arithmetic that a kernel is compiled for. A rule picks one by the state that it needs.
 
-    kernels/rules.h and backends/triton/rules.py each have one of the same name.
+    kernels/formulas.h and backends/triton/formulas.py each have one of the same name.
     """
 
     name: str

@@ -12,13 +12,13 @@
 namespace gpuopt::capi {
 namespace {
 
-struct Field {
+struct Member {
   const char* name;
   double gpuopt_rule::* member;
   double bound = HUGE_VAL;
 };
 
-const Field kFields[] = {
+const Member kMembers[] = {
     {"lr", &gpuopt_rule::lr},
     {"weight_decay", &gpuopt_rule::weight_decay},
     {"eps", &gpuopt_rule::eps},
@@ -32,7 +32,7 @@ const Field kFields[] = {
     {"momentum_decay", &gpuopt_rule::momentum_decay},
 };
 
-double take(double& field) { return std::exchange(field, 0); }
+double take(double& member) { return std::exchange(member, 0); }
 
 // Clears in `r` whatever it uses, so that the rest is known not to apply.
 Group take_group(gpuopt_rule& r, const std::string& name) {
@@ -42,7 +42,7 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
   Group group{scalar_of(r.lr_at, take(r.lr), "lr_at"), {take(r.weight_decay), 0, 0}, {}, 0, 0};
   if (flag(GPUOPT_MAXIMIZE)) group.flags |= Group::kMaximize;
   if (flag(GPUOPT_DECOUPLED_WEIGHT_DECAY)) group.flags |= Group::kDecoupledDecay;
-  // The numbers are those of the formula's `Numbers` in rules.h.
+  // The numbers are those of the formula's `Numbers` in formulas.h.
   const auto formula = [&](const char* formula_name, std::initializer_list<double> numbers) {
     group.formula = formula_named(formula_name);
     Scalar* next = group.numbers;
@@ -88,12 +88,12 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
 }  // namespace
 
 Group group_of(gpuopt_rule rule, const std::string& name) {
-  for (const Field& field : kFields)
-    if (const double value = rule.*field.member; !(value >= 0 && value < field.bound))
-      refuse(name + "." + field.name + " is out of range: " + std::to_string(value));
+  for (const Member& member : kMembers)
+    if (const double value = rule.*member.member; !(value >= 0 && value < member.bound))
+      refuse(name + "." + member.name + " is out of range: " + std::to_string(value));
   const Group group = take_group(rule, name);
-  for (const Field& field : kFields)
-    if (rule.*field.member != 0) refuse(name + "." + field.name + " does not apply to this rule");
+  for (const Member& member : kMembers)
+    if (rule.*member.member != 0) refuse(name + "." + member.name + " does not apply to this rule");
   if (rule.flags)
     refuse(name + ".flags holds " + std::to_string(rule.flags) + ", which does not apply");
   return group;

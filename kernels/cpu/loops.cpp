@@ -3,7 +3,7 @@
 
 #include "codes.h"
 
-#include "../rules.h"
+#include "../formulas.h"
 #include "isa.h"
 
 namespace gpuopt::cpu {

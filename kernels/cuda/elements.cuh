@@ -3,8 +3,8 @@
 
 #include "codes.cuh"
 
+#include "../formulas.h"
 #include "../noise.h"
-#include "../rules.h"
 
 namespace gpuopt::cuda {
 

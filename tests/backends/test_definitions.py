@@ -49,7 +49,9 @@ def error_after(change, module):
     return python("-c", textwrap.dedent(script), check=False).stderr
 
 
-@pytest.mark.parametrize("module", ["gpuopt.backends.formulas", "gpuopt.backends.triton.rules"])
+@pytest.mark.parametrize(
+    "module", ["gpuopt.backends.formula_index", "gpuopt.backends.triton.formulas"]
+)
 def test_a_formula_that_a_backend_lacks_fails_to_import(module):
     last_line = error_after('FORMULAS["New"] = Formula("New")', module).splitlines()[-1]
     assert last_line.startswith("ImportError") and "New" in last_line
@@ -57,7 +59,7 @@ def test_a_formula_that_a_backend_lacks_fails_to_import(module):
 
 def test_slots_that_differ_from_the_compiled_ones_fail_to_import():
     change = 'FORMULAS["Adam"] = Formula("Adam", FORMULAS["Adam"].slots[::-1])'
-    assert "disagree on Adam" in error_after(change, "gpuopt.backends.formulas")
+    assert "disagree on Adam" in error_after(change, "gpuopt.backends.formula_index")
 
 
 def test_a_rule_without_its_numpy_reference_cannot_be_defined():

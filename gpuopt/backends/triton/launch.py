@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from gpuopt import extension
-from gpuopt.backends import formulas
+from gpuopt.backends import formula_index
 from gpuopt.backends.gpu import (
     Arguments,
     Kernel,
@@ -25,7 +25,7 @@ from gpuopt.backends.gpu import (
     TotalSums,
     Tuning,
 )
-from gpuopt.backends.triton import measure, norm, prepare, rules, update
+from gpuopt.backends.triton import formulas, measure, norm, prepare, update
 from gpuopt.spec import table
 from gpuopt.spec.rule import Coding
 from gpuopt.spec.table import Variant
@@ -95,7 +95,7 @@ class UpdateConstants(GradientConstants):
     masked_tile: Tile
     masked_wide_tile: Tile
     row_tile: Tile
-    # The same for tensors without unusual flags, as `Mode{}` in kernels/formula.h.
+    # The same for tensors without unusual flags, as `Mode{}` in kernels/formula_parts.h.
     is_usual: bool = False
     has_usual: bool = False
     usual: "UpdateConstants | None" = None
@@ -127,7 +127,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         real=_arithmetic(variant.weight),
         traversal=int(variant.traversal),
         ptx=ptx,
-        update=rules.FORMULAS[variant.formula.name][1],
+        update=formulas.FORMULAS[variant.formula.name][1],
         emits=variant.formula.emits,
         measures=variant.formula.measures,
         slots=len(slots),
@@ -175,9 +175,13 @@ def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[
     if isinstance(kernel, Prepare):
         chain = None
         for formula in kernel.formulas:
-            own_prepare = rules.FORMULAS[formula.name][0]
+            own_prepare = formulas.FORMULAS[formula.name][0]
             chain = FormulaChain(
-                formulas.INDEX[formula], own_prepare, formula.measures, chain is not None, chain
+                formula_index.INDEX[formula],
+                own_prepare,
+                formula.measures,
+                chain is not None,
+                chain,
             )
         return prepare.prepare, PrepareConstants(*shared, chain, kernel.previews)
     return norm.total_norm, Constants(*shared)

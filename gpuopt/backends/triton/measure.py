@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.backends.triton import memory, update
-from gpuopt.backends.triton.formula import Coefficients
+from gpuopt.backends.triton.formula_parts import Coefficients
 from gpuopt.backends.triton.memory import ROW, SETTINGS, read, start_of
 from gpuopt.backends.triton.update import Addresses
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.backends.triton import encodings, memory
-from gpuopt.backends.triton.formula import Step
+from gpuopt.backends.triton.formula_parts import Step
 from gpuopt.backends.triton.memory import GROUP, PREPARED, ROW, SETTINGS, read, read_scalar, write
 
 

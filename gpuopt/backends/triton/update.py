@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from gpuopt.backends.triton import encodings, memory, packed, sparse
-from gpuopt.backends.triton.formula import Coefficients, apply
+from gpuopt.backends.triton.formula_parts import Coefficients, apply
 from gpuopt.backends.triton.memory import PREPARED, ROW, pointers, read
 
 

@@ -1,4 +1,4 @@
-// What the formulas in rules.h are built from, and how kernels apply one.
+// What the formulas in formulas.h are built from, and how kernels apply one.
 #pragma once
 
 #include "table.h"

@@ -1,4 +1,4 @@
-"""Pairs Python's formulas with those compiled from kernels/rules.h, and fails if they differ."""
+"""Pairs Python's formulas with those compiled from kernels/formulas.h, and fails if they differ."""
 
 from gpuopt import extension, rules
 from gpuopt.spec import formats, table
@@ -19,7 +19,7 @@ def _in_native_order() -> list[Formula]:
         name for name in compiled | declared if compiled.get(name) != declared.get(name)
     ]:
         raise ImportError(
-            f"gpuopt/rules.py and the compiled kernels/rules.h disagree on {', '.join(differing)}: "
+            f"gpuopt/rules.py and kernels/formulas.h disagree on {', '.join(differing)}: "
             "complete the rule, and rebuild"
         )
     return [rules.FORMULAS[name] for name in compiled]

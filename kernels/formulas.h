@@ -11,7 +11,7 @@
 // T is a float, a double or a vector of them. Include its arithmetic (namespace `lanes`) first.
 #pragma once
 
-#include "formula.h"
+#include "formula_parts.h"
 
 namespace gpuopt::formulas {
 

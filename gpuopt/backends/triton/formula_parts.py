@@ -1,4 +1,4 @@
-"""What the formulas in rules.py are built from, as in kernels/formula.h."""
+"""What the formulas in formulas.py are built from, as in kernels/formula_parts.h."""
 
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The formulas of kernels/rules.h in Triton. Each is two functions, and `FORMULAS` lists them all.
+"""kernels/formulas.h in Triton. Each formula is two functions, and `FORMULAS` lists them all.
 
 `prepare(step, numbers)` returns the rate, flags and the formula's own coefficients.
 `update(g, state, own, alternative, V)` returns what the rate multiplies, and the new state.
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from gpuopt import rules
-from gpuopt.backends.triton.formula import (
+from gpuopt.backends.triton.formula_parts import (
     Step,
     add_square,
     add_to_average,
@@ -315,4 +315,4 @@ FORMULAS = {
     "Muon": (prepare_muon, momentum),
 }
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
-    raise ImportError(f"gpuopt/backends/triton/rules.py lacks {', '.join(sorted(missing))}")
+    raise ImportError(f"gpuopt/backends/triton/formulas.py lacks {', '.join(sorted(missing))}")
