@@ -25,9 +25,9 @@ _COMMANDS = {
 
 
 def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
-    from perf import cases, headline, measure, report
+    from perf.step import cases, headline, measure, report
 
-    warnings.filterwarnings("ignore", module="torch|perf.contenders")
+    warnings.filterwarnings("ignore", module="torch|perf.step.contenders")
     chosen = [
         case
         for case in cases.all_cases(arguments.device, arguments.quick)
@@ -67,17 +67,17 @@ def _bench(arguments: argparse.Namespace, backends: list[str]) -> None:
 
 
 def _chart(arguments: argparse.Namespace) -> None:
-    from perf import cases, report
+    from perf.step import cases, report
 
     saved = arguments.out / "bench.json"
     if not saved.exists():
         raise SystemExit(f"there is no {saved}: run the benchmark first, or pass --out")
     if not report.chart(cases.all_cases(arguments.device, arguments.quick), arguments.out):
-        raise SystemExit(f"{saved} holds none of the headline cases in perf/cases.py")
+        raise SystemExit(f"{saved} holds none of the headline cases in perf/step/cases.py")
 
 
 def _convergence(arguments: argparse.Namespace) -> None:
-    from perf import convergence
+    from perf.loss import convergence
 
     for name in convergence.TASKS:
         if re.search(arguments.only, name):
@@ -88,19 +88,19 @@ def _convergence(arguments: argparse.Namespace) -> None:
 def _text_reports(arguments: argparse.Namespace) -> Iterator[str]:
     """Each replaces the one before, so that a run cut short leaves its figures."""
     if arguments.command == "jax":
-        from perf import jax_bench
+        from perf.step import jax_bench
 
         yield jax_bench.report(arguments.quick)
     elif arguments.command == "host":
-        from perf import host
+        from perf.step import host
 
         yield host.report(arguments.quick)
     elif arguments.command == "compiler":
-        from perf import compiler_report
+        from perf.compiled import compiler_report
 
         yield compiler_report.report()
     else:
-        from perf import startup
+        from perf.compiled import startup
 
         yield from startup.reports(arguments.device)
 
@@ -146,17 +146,17 @@ def main() -> None:
     elif arguments.command == "convergence":
         _convergence(arguments)
     elif arguments.command == "muon":
-        from perf import muon_convergence
+        from perf.loss import muon_convergence
 
         muon_convergence.measure(arguments.device, arguments.out)
         print(f"Targets {'met' if muon_convergence.report(arguments.out) else 'missed'}")
     elif arguments.command == "training":
-        from perf import training
+        from perf.loss import training
 
         if not training.check(arguments.device, backends, arguments.quick, arguments.out):
             raise SystemExit("A run missed torch's loss")
     elif arguments.command == "sweep":
-        from perf import sweep
+        from perf.step import sweep
 
         if "cpu" in backends:
             parser.error("sweep needs a GPU, or TRITON_INTERPRET=1 with --backend triton --quick")

@@ -57,7 +57,7 @@ def test_sizes_addresses_and_options_make_no_new_triton_variant():
     script = """
         import torch, gpuopt.optim
         from gpuopt import backends
-        from perf.offline import StandInDriver
+        from perf.compiled.offline import StandInDriver
 
         gpuopt.dispatch.verify.check = lambda *_: None  # Nothing runs here.
         driver = StandInDriver("sm_90")
@@ -77,7 +77,7 @@ def test_sizes_addresses_and_options_make_no_new_triton_variant():
 @pytest.mark.parametrize("backend", ["triton", "cupy"])
 def test_the_narrow_formats_stay_near_their_instruction_targets(backend):
     script = f"""
-        from perf import compiler_report as report, offline
+        from perf.compiled import compiler_report as report, offline
         for name, target in report.TARGETS.items():
             variant = report.ADAMW_FORMATS[name]
             loop = offline.compile_for("{backend}", variant).main_loop()
@@ -91,7 +91,7 @@ def test_the_narrow_formats_stay_near_their_instruction_targets(backend):
 MAIN_LOOP_WIDTHS = """
 from gpuopt.spec.table import Variant
 from gpuopt.rules import FORMULAS
-from perf import offline
+from perf.compiled import offline
 code = offline.compile_for(backend, Variant(FORMULAS["Adam"], *["float32"] * 3, False, False))
 print(max(i.access_bits for i in code.main_loop()))
 """

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
-from perf import cases, gpu_check, gpu_stages, headline
+from perf import gpu_check, gpu_stages
 from perf.gpu_stages import Stage
+from perf.step import cases, headline
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from gpuopt.backends.gpu import Measure, PartialNorms, Prepare, TotalNorm, Total
 from gpuopt.dispatch import variants
 from gpuopt.spec.rule import Traversal
 from gpuopt.spec.table import Variant
-from perf import offline
-from perf.compiler_report import ADAMW_FORMATS
+from perf.compiled import offline
+from perf.compiled.compiler_report import ADAMW_FORMATS
 
 backend, part = sys.argv[1], int(sys.argv[2])
 targets = [t for t in offline.TARGETS if backend == "triton" or t.startswith("sm")]

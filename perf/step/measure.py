@@ -16,8 +16,8 @@ from torch.profiler import ProfilerActivity
 
 import gpuopt.optim
 from gpuopt.backends.cpu import CpuEngine
-from perf.cases import Case
-from perf.contenders import ByteMover, Contender, bytes_moved
+from perf.step.cases import Case
+from perf.step.contenders import ByteMover, Contender, bytes_moved
 
 Timed = Contender | ByteMover
 _MOST_ROUNDS = 200

@@ -12,9 +12,10 @@ import torch
 import gpuopt.optim
 from gpuopt import backends, extension
 from gpuopt.backends.gpu import GpuBackend, Tuning
-from perf import markdown, shapes
-from perf.contenders import Contender, Work
-from perf.measure import time_step
+from perf import markdown
+from perf.step import shapes
+from perf.step.contenders import Contender, Work
+from perf.step.measure import time_step
 
 _FORMATS: dict[str, tuple[torch.dtype, dict[str, Any]]] = {
     "fp32": (torch.float32, {}),

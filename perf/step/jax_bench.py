@@ -13,7 +13,8 @@ import optax
 
 import gpuopt.jax
 from gpuopt.rules import AdamW
-from perf import markdown, shapes
+from perf import markdown
+from perf.step import shapes
 
 
 class _Side(NamedTuple):

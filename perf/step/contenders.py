@@ -14,7 +14,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from perf.shapes import Shapes
+from perf.step.shapes import Shapes
 
 Factory = Callable[[list[Tensor]], torch.optim.Optimizer]
 _SPARSE_ROWS = 4096

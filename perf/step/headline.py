@@ -2,7 +2,7 @@
 
 import re
 
-from perf.cases import Case
+from perf.step.cases import Case
 
 FIRST = (
     "AdamW fp32, GPT-2",

@@ -14,9 +14,11 @@ import torch
 import gpuopt.optim
 from gpuopt import backends
 from gpuopt.backends.gpu import GpuEngine
-from perf import markdown, offline, shapes
-from perf.contenders import Contender, Factory, Work
-from perf.measure import time_step
+from perf import markdown
+from perf.compiled import offline
+from perf.step import shapes
+from perf.step.contenders import Contender, Factory, Work
+from perf.step.measure import time_step
 
 TARGET_US, FIRST_STEP_TARGET = 1, 2
 

@@ -13,8 +13,8 @@ import torch
 
 from gpuopt.backends.cpu import instruction_set
 from perf import markdown
-from perf.cases import Case
-from perf.measure import Result
+from perf.step.cases import Case
+from perf.step.measure import Result
 
 Run = list[tuple[Case, list[Result]]]
 

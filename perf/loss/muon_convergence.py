@@ -4,7 +4,8 @@ import json
 import statistics
 from pathlib import Path
 
-from perf import convergence, markdown
+from perf import markdown
+from perf.loss import convergence
 
 RATES = (1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2)
 NARROW = ("bf16", "bf16, 8-bit state")

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 import gpuopt.optim
-from perf import shapes
-from perf.contenders import Factory, Work
-from perf.lion import ForeachLion
+from perf.step import shapes
+from perf.step.contenders import Factory, Work
+from perf.step.lion import ForeachLion
 
 CLIP = 1.0
 BYTE_MOVER = "same bytes moved"

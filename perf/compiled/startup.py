@@ -30,7 +30,7 @@ _COMPILE_ONLY = """
 import sys, time, cupy
 from gpuopt.backends.cupy import compiler
 from gpuopt.backends.gpu import PartialNorms, Prepare, TotalNorm, Tuning
-from perf import compiler_report, offline
+from perf.compiled import compiler_report, offline
 variant = compiler_report.ADAMW_FORMATS["fp32"]
 kernels = [Prepare((variant.formula,)), variant]
 kernels += [TotalNorm(), PartialNorms(variant.grad, variant.traversal)]

@@ -3,7 +3,8 @@
 from gpuopt.rules import FORMULAS
 from gpuopt.spec.formats import numpy_dtype
 from gpuopt.spec.table import Variant
-from perf import markdown, offline
+from perf import markdown
+from perf.compiled import offline
 
 ADAMW_FORMATS = {
     name: Variant(FORMULAS["Adam"], weight, weight, state, master, sparse=False)
