@@ -12,6 +12,7 @@ import gpuopt.optim
 from perf.step import shapes
 from perf.step.contenders import Factory, Work
 from perf.step.lion import ForeachLion
+from perf.step.timm_lamb import timm_lamb
 
 CLIP = 1.0
 BYTE_MOVER = "same bytes moved"
@@ -263,6 +264,12 @@ def all_cases(device: str, quick: bool) -> list[Case]:
     ):
         peer = Peer("torch Muon", _from("torch.optim", "Muon"), Target(ratio, ratio))
         cases.append(Case(f"Muon, {name}", work(matrices), "Muon", [peer], headline=True))
+    for name, tensors, ratio in (("GPT-2", gpt2, 2.8), ("LoRA", work(shapes.lora()), 5.4)):
+        peers = [
+            Peer(f"timm {form}", functools.partial(timm_lamb, foreach=each), Target(ratio, 2))
+            for form, each in (("loop", False), ("foreach", True))
+        ]
+        cases.append(Case(f"Lamb, {name}", tensors, "Lamb", peers))
     for rule in ("SGD", "Adagrad", "SparseAdam"):
         peer = Peer("torch", _from("torch.optim", rule), Target(1.2 if rule == "SGD" else 2, 2))
         cases.append(

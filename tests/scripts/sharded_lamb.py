@@ -1,4 +1,4 @@
-"""Each rank's checks of Lamb. The reference is timm on whole tensors in one process."""
+"""Each rank's checks of Lamb. The reference is NumPy on whole tensors in one process."""
 
 from unittest import mock
 
@@ -14,15 +14,15 @@ from torch.distributed.tensor import Replicate, Shard
 from gpuopt.optim import Lamb
 from tests.scripts.distributed import backward, grid, line, network, whole
 from tests.scripts.sharded_muon import random_grads, spread
-from tests.support import ranks, timm_lamb
+from tests.support import ranks
 from tests.support.runs import params_of, run
 
 SETTINGS = {"lr": 0.05, "eps": 1e-4, "weight_decay": 0.2, "caution": True}
 
 
-def assert_follows_timm(optimizer, make_grads):
+def assert_follows_one_process(optimizer, make_grads):
     copies = [whole(p).double() for p in params_of(optimizer)]
-    reference = timm_lamb.Lamb(copies, **SETTINGS, foreach=False)
+    reference = Lamb(copies, **SETTINGS, backend="numpy", clip_group="local")
     for step in range(3):
         make_grads(step)
         for p, q in zip(params_of(optimizer), copies, strict=True):
@@ -37,7 +37,9 @@ def fsdp2_with_uneven_and_empty_shards(device, folder):
     for backend in ("auto", "numpy") if device == "cpu" else ("auto",):
         model = fully_shard(network(device), mesh=line(device))
         optimizer = Lamb(model.parameters(), **SETTINGS, backend=backend)
-        assert_follows_timm(optimizer, lambda step, model=model: backward(model, device, step))
+        assert_follows_one_process(
+            optimizer, lambda step, model=model: backward(model, device, step)
+        )
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
         optimizer.step()
     assert spy.call_count == 2  # The norm, and all tensors' sums.
@@ -46,7 +48,7 @@ def fsdp2_with_uneven_and_empty_shards(device, folder):
 def tensors_cut_along_either_axis_both_or_none(device, folder):
     both = [(a, b) for a in (Shard(0), Replicate()) for b in (Shard(1), Replicate())]
     params = [spread(grid(device), device, (5, 7), *placements) for placements in both]
-    assert_follows_timm(Lamb(params, **SETTINGS), random_grads(params))
+    assert_follows_one_process(Lamb(params, **SETTINGS), random_grads(params))
 
 
 def zero_gives_each_rank_whole_tensors(device, folder):
@@ -57,7 +59,7 @@ def zero_gives_each_rank_whole_tensors(device, folder):
         model.zero_grad()
         backward(model, device, step)
 
-    assert_follows_timm(optimizer, make_grads)
+    assert_follows_one_process(optimizer, make_grads)
 
 
 def a_rank_without_gradients_takes_part(device, folder):
@@ -69,7 +71,7 @@ def a_rank_without_gradients_takes_part(device, folder):
     if dist.get_rank():  # Its shard is empty.
         params[0].grad = None
     optimizer.step()
-    timm_lamb.Lamb(copies, **SETTINGS, foreach=False).step()
+    Lamb(copies, **SETTINGS, backend="numpy", clip_group="local").step()
     torch.testing.assert_close(whole(params[0]).double(), copies[0], rtol=0, atol=1e-5)
 
 

@@ -11,8 +11,8 @@ import torch
 
 import gpuopt
 from gpuopt.optim import AdamW, Lamb
+from perf.step.timm_lamb import timm_lamb
 from tests.backends.test_launches import recording
-from tests.support import timm_lamb
 from tests.support.cases import each_format
 from tests.support.runs import (
     assert_close,
@@ -38,7 +38,7 @@ def make(target, dtype=torch.float32, shapes=SHAPES, **arguments):
 
 def timms(shapes=SHAPES, **arguments):
     params = [CPU.param(randn(*shape), torch.float64) for shape in shapes]
-    return timm_lamb.Lamb(params, **{"lr": 0.05, "foreach": False} | arguments)
+    return timm_lamb(params, **{"lr": 0.05, "foreach": False} | arguments)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
