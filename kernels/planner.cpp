@@ -234,16 +234,6 @@ bool same_bytes(const std::vector<T>& a, const std::vector<T>& b) {
   return a.size() == b.size() && (a.empty() || !std::memcmp(&a[0], &b[0], a.size() * sizeof(T)));
 }
 
-bool same(const Table& a, const Table& b) {
-  return a.device == b.device && a.chunk_size == b.chunk_size && same_bytes(a.rows, b.rows) &&
-         a.starts == b.starts &&
-         std::equal(a.sweeps.begin(), a.sweeps.end(), b.sweeps.begin(), b.sweeps.end(),
-                    [](const Sweep& x, const Sweep& y) {
-                      return x.stage == y.stage && same(x.variant, y.variant) &&
-                             x.row_count == y.row_count;
-                    });
-}
-
 }  // namespace
 
 void Planner::begin() {
@@ -405,6 +395,22 @@ const std::vector<i32>& Planner::overlapping() {
   return overlaps_;
 }
 
+// The rest of a table follows from its batches, so a steady step only compares those.
+bool Planner::is_current(const Table& table, Device device, i64 chunk_size) const {
+  if (!(table.device == device) || table.chunk_size != chunk_size) return false;
+  auto sweep = table.sweeps.begin();
+  for (const Batch& batch : batches_) {
+    if (batch.rows.empty() || !(batch.device == device)) continue;
+    if (sweep == table.sweeps.end() || sweep->stage != batch.stage ||
+        !same(sweep->variant, batch.variant) || size_t(sweep->row_count) != batch.rows.size() ||
+        std::memcmp(&table.rows[sweep->first_row], &batch.rows[0], batch.rows.size() * sizeof(Row)))
+      return false;
+    const i32 first_row = sweep->first_row;
+    while (sweep != table.sweeps.end() && sweep->first_row == first_row) ++sweep;
+  }
+  return sweep == table.sweeps.end();
+}
+
 void Planner::build(Table& table, i64 chunk_size) const {
   table.rows.clear();
   table.starts.clear();
@@ -438,9 +444,9 @@ const std::vector<Table>& Planner::finish(i64 chunk_size) {
     const auto on_device = [&](const Table& table) { return table.device == batches_[b].device; };
     if (std::any_of(tables_.begin(), tables_.begin() + used, on_device)) continue;
     if (used == tables_.size()) tables_.emplace_back();
-    draft_.device = batches_[b].device;
-    build(draft_, chunk_size);
-    if (!same(draft_, tables_[used])) {
+    if (!is_current(tables_[used], batches_[b].device, chunk_size)) {
+      draft_.device = batches_[b].device;
+      build(draft_, chunk_size);  // Apart, since it may throw.
       draft_.revision = ++revision_;
       std::swap(draft_, tables_[used]);
     }

@@ -121,6 +121,7 @@ class Planner {
 
   std::vector<Row>& rows_for(Device device, const Variant& variant,
                              SweepKind kind = SweepKind::kNorm, i32 stage = kNormStage);
+  bool is_current(const Table& table, Device device, i64 chunk_size) const;
   void build(Table& table, i64 chunk_size) const;
 
   std::vector<Batch> batches_;
