@@ -140,7 +140,7 @@ def centered_momentum(
 
 @triton.jit
 def prepare_adam(step: Step, numbers: tl.tuple) -> tl.tuple:
-    eps, b1, b2, eps_inside, in_place = numbers
+    eps, b1, b2, eps_inside, in_place = numbers[:5]
     correction = bias_correction(step, b2)
     root = tl.sqrt(correction)
     # SparseAdam adds epsilon to the uncorrected root.
