@@ -1,4 +1,4 @@
-// How values are stored. docs/formats.md specifies every encoding.
+// How values are stored. docs/encodings.md specifies every encoding.
 // F is a float or a vector of them, and U the matching u32. Include their arithmetic (namespace
 // `lanes`) first. A NaN that reaches an encoder came out of arithmetic, so its quiet bit is set.
 #pragma once

@@ -1,4 +1,4 @@
-// The random bits behind stochastic rounding. docs/formats.md specifies them.
+// The random bits behind stochastic rounding. docs/encodings.md specifies them.
 // U is a u32 or a vector of them. Include its arithmetic (namespace `lanes`) first.
 #pragma once
 

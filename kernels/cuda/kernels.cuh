@@ -270,7 +270,7 @@ total_sums(i64 rows, i64 starts_address, i64 partials, i64 settings, i64) {
 }
 
 template <bool kPreviews = false>
-GPUOPT_KERNEL(64)
+GPUOPT_KERNEL(128)
 prepare(i64 rows, i64 settings_address, i64 prepared, i64 row_count, i64 rate_bits) {
   const Settings& settings = *global<const Settings>(settings_address);
   const i64 r = i64(blockIdx.x) * kThreads + threadIdx.x;
