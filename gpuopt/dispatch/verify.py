@@ -118,10 +118,10 @@ def _one_step(
         entries.__getitem__,
     )
     if variant.formula.emits:  # Into the weights, where the reference leaves the direction too.
-        request.waves_of = lambda _: [
-            Wave(device, PIECE.pack(k, 0, p.view.size, 0), p.array, None, lambda: None)
-            for k, p in enumerate(params)
-        ]
+        base, views = params[0].view.address, enumerate(p.view for p in params)
+        pieces = (PIECE.pack(k, 0, v.size, (v.address - base) // v.itemsize) for k, v in views)
+        wave = Wave(device, b"".join(pieces), params[0].array, None, lambda: None)
+        request.waves_of = lambda _: [wave]
     options = Options(backend=backend, max_grad_norm=20.0 if clipping else None)
     step = Step(Planner(), Engines(), request, options)
     norm = step.measure()
