@@ -40,11 +40,10 @@ def _fused_optimizer(trainer: Any) -> FusedOptimizer:
 def _hand_over_clipping(trainer: Any) -> None:
     """An optimizer that the user built keeps its own settings, and gets Trainer's for the rest."""
     optimizer = _fused_optimizer(trainer)
-    unset = {
-        key: value
-        for key, value in _clip_keywords(trainer).items()
-        if getattr(optimizer.options, key) is None
-    }
+    keywords, default = _clip_keywords(trainer), optimizer.default_max_grad_norm
+    unset = {key: x for key, x in keywords.items() if getattr(optimizer.options, key) is None}
+    if default and optimizer.max_grad_norm == default:  # Lamb's clip would have followed Trainer's.
+        unset["max_grad_norm"] = min(default, keywords["max_grad_norm"])
     optimizer.options = dataclasses.replace(optimizer.options, **unset)
 
 

@@ -32,17 +32,18 @@ class FusedOptimizer(torch.optim.Optimizer):
     """
 
     rule_type: ClassVar[type[Rule]]
+    default_max_grad_norm: ClassVar[float | None] = None
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Keywords]
     ) -> None:
         given: Any = params
-        carried = {}
+        carried: dict[str, Any] = {"max_grad_norm": self.default_max_grad_norm}
         if isinstance(given, Iterable) and not isinstance(
             given, torch.Tensor | set
         ):  # torch objects.
             given = list(given)
-            carried = keywords.keywords_in(given)
+            carried |= keywords.keywords_in(given)
         chosen = options_from(type(self).__name__, {**carried, **options})
         check_clip_group(chosen.clip_group)
         fields = groups.field_names(self.rule_type)

@@ -1,4 +1,4 @@
-"""timm's LAMB. See docs/rules.md."""
+"""timm's LAMB. See docs/lamb.md."""
 
 import functools
 import math
@@ -12,20 +12,31 @@ from gpuopt import arrays, rules
 from gpuopt.dispatch.request import Request
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
+from gpuopt.optim.recognition import check_same_rule
 from gpuopt.optim.tensor_sums import TensorSums
 from gpuopt.options import KeywordsButClipping, Options
 from gpuopt.state.parameter import Group
 
 
+class _Default(float):
+    """Marks a limit that was not given, over which one that the groups carry wins."""
+
+
+_DEFAULT_LIMIT = _Default(1.0)
+
+
 def _count_on(device: torch.device | str, count: float | Tensor) -> Tensor:
     with torch.inference_mode(False):
-        return torch.as_tensor(count).detach().to(device, torch.float64, copy=True).reshape(())
+        return (
+            torch.as_tensor(count, dtype=torch.float64, device=device).detach().reshape(()).clone()
+        )
 
 
 class Lamb(FusedOptimizer):
     """timm.optim.Lamb. As there, a group counts its steps in `group["step"]`."""
 
     rule_type = rules.Lamb
+    default_max_grad_norm = float(_DEFAULT_LIMIT)
 
     def __init__(
         self,
@@ -36,26 +47,36 @@ class Lamb(FusedOptimizer):
         eps: float = 1e-6,
         weight_decay: float = 0.01,
         grad_averaging: bool = True,
-        max_grad_norm: float | None = 1.0,
+        max_grad_norm: float | None = _DEFAULT_LIMIT,
         trust_clip: bool = False,
         always_adapt: bool = False,
         caution: bool = False,
         decoupled_decay: bool = False,
         corrected_weight_decay: bool = False,
         foreach: bool | None = None,
+        *,
+        max_lr_snapshot: float | None = None,
         **options: Unpack[KeywordsButClipping],
     ) -> None:
-        defaults = groups.named_arguments(locals()) | {"max_lr_snapshot": float(lr)}
-        super().__init__(params, defaults, max_grad_norm=defaults.pop("max_grad_norm"), **options)
+        max_lr_snapshot = float(lr if max_lr_snapshot is None else max_lr_snapshot)
+        defaults = groups.named_arguments(locals())
+        limit: Any = {} if max_grad_norm is _DEFAULT_LIMIT else {"max_grad_norm": max_grad_norm}
+        super().__init__(params, defaults, **limit, **options)
 
     def _start_afresh(self, options: Options) -> None:
         super()._start_afresh(options)
         self._sums = TensorSums("Lamb")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "options" in state:  # A copy, which has started afresh.
+            for group in self.param_groups:
+                self._sums.note(group)
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         param_group["step"] = _count_on("cpu", param_group.get("step", 0))
-        self._sums.note(param_group["params"])
+        self._sums.note(param_group)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         with self.register_load_state_dict_pre_hook(_with_counts):
@@ -67,12 +88,17 @@ class Lamb(FusedOptimizer):
         device = torch.device("cpu") if first is None or first.is_meta else first.device
         for group in self.param_groups:
             count = group.get("step", 0)
-            if not isinstance(count, Tensor) or count.device != device or count.itemsize != 8:
+            is_writable = isinstance(count, Tensor) and not count.is_inference()
+            if not is_writable or (count.device, count.dtype) != (device, torch.float64):
                 group["step"] = _count_on(device, count)
         return super()._read_groups()
 
     def _complete(self, request: Request) -> None:
         request.shared_sums = self._sums.shared(self.param_groups, request.params, request.name_of)
+        if self.param_groups and (count := self.param_groups[0]["step"]).is_cuda:
+            library = arrays.library_of(count)
+            if library.is_capturing(library.view(count).device):
+                library.check_capture_is_own("Lamb, whose count takes temporary memory")
         request.after_write = functools.partial(self._count_step, request.found_inf)
 
     def _count_step(self, found_inf: float | Tensor, norm: Tensor | None) -> None:
@@ -85,13 +111,12 @@ class Lamb(FusedOptimizer):
             count.add_(taken)
 
 
-def _with_counts(_: torch.optim.Optimizer, state_dict: StateDict) -> StateDict:
+def _with_counts(optimizer: torch.optim.Optimizer, state_dict: StateDict) -> StateDict:
     """timm's groups have none before their first step."""
-    for group in state_dict["param_groups"]:
-        is_fresh = "bias_correction" in group and not any(
-            map(state_dict["state"].get, group["params"])
-        )
-        if "step" not in group and not is_fresh:
+    for own, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
+        entries = [*map(state_dict["state"].get, saved["params"])]
+        if "step" not in saved and ("bias_correction" not in saved or any(entries)):
+            check_same_rule(rules.Lamb, own, saved, entries)  # It may know whose this is.
             raise ValueError("the checkpoint is not of Lamb: a group has no 'step'")
     counted = [{"step": 0, **group} for group in state_dict["param_groups"]]
     return {**state_dict, "param_groups": counted}

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,13 +51,16 @@ class TensorSums:
     def __init__(self, rule_name: str) -> None:
         self._rule_name = rule_name
         self._given: set[Any] = set()  # The ids and shapes of the parameters as they were added.
+        self._lone_vectors: set[int] = set()  # The groups that flattening would not change.
         self._params: list[Tensor] = []
         self._on_gpu: list[bool] = []
         self._shared: SharedSums | None = None
 
-    def note(self, params: Iterable[Tensor]) -> None:
-        for param in params:
-            self._given |= {id(param), None if torch.nn.parameter.is_lazy(param) else param.shape}
+    def note(self, group: dict[str, Any]) -> None:
+        shapes = [param.shape for param in group["params"] if not torch.nn.parameter.is_lazy(param)]
+        self._given |= {*map(id, group["params"]), *shapes}
+        if len(group["params"]) == 1 and [*map(len, shapes)] == [1]:
+            self._lone_vectors.add(id(group))
 
     def shared(
         self, groups: Sequence[dict[str, Any]], params: list[Tensor], name_of: Callable[[int], str]
@@ -74,7 +77,9 @@ class TensorSums:
         for index, group in enumerate(groups):
             own = group["params"]
             is_new = len(own) == 1 and self._given.isdisjoint((id(own[0]), own[0].shape))
-            if (self._given and is_new and own[0].ndim == 1) or any(map(is_under_fsdp1, own)):
+            if (is_new and own[0].ndim == 1 and id(group) not in self._lone_vectors) or any(
+                map(is_under_fsdp1, own)
+            ):
                 raise ValueError(
                     f"{self._rule_name} needs sums over each tensor, but those of group {index} "
                     "have been flattened, as FSDP1 and DeepSpeed do: use FSDP2 or DDP"

@@ -139,6 +139,13 @@ def test_trainer_takes_the_users_groups_or_optimizer(tmp_path, way):
     assert_trains_alike(use_gpuopt(ours, **options.get(way, {})), theirs)
 
 
+@pytest.mark.parametrize(("trainers", "expected"), [(0.1, 0.1), (0, 1.0)])
+def test_a_finished_lamb_clips_at_the_lower_limit(tmp_path, trainers, expected):
+    ours = trainer(tmp_path, max_grad_norm=trainers)
+    use_gpuopt(ours, lamb := gpuopt.optim.Lamb(ours.model.parameters())).train()
+    assert lamb.max_grad_norm == expected
+
+
 def test_keywords_for_a_finished_optimizer_are_refused(tmp_path):
     ours = trainer(tmp_path)
     with pytest.raises(ValueError, match="already configured"):

@@ -9,6 +9,8 @@ import gpuopt
 from gpuopt import rules
 from tests.frontends.test_arrays import Foreign
 from tests.gpu.hardware import captured_by_cupy
+from tests.support.runs import randn, run
+from tests.support.targets import CUPY
 
 
 @pytest.fixture(autouse=True)
@@ -153,3 +155,15 @@ def test_a_load_that_would_miss_the_graphs_format_is_refused():
     captured_by_cupy(lambda: gpuopt.step(rule, w, grad, state, state_dtype="bfloat16"))
     with pytest.raises(ValueError, match="holds the state of params in another format"):
         state.load_state_dict(rule, w, state.state_dict(rule))
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"),
+    reason="this torch cannot tell whose capture it is",
+)
+@pytest.mark.parametrize("name", ["Muon", "Lamb"])
+def test_a_step_with_torchs_temporaries_is_refused_in_cupys_capture(name):
+    with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
+        optimizer = run(CUPY.optimizer(name, [CUPY.param(randn(4, 8))], lr=CUPY.tensor(0.1)), 2)
+        with pytest.raises(RuntimeError, match=f"Only torch.cuda.graph can capture {name}"):
+            captured_by_cupy(optimizer.step)

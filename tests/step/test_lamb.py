@@ -212,7 +212,7 @@ def test_checkpoints_move_both_ways_with_timm(target, steps):
 def test_adams_checkpoint_and_lambs_are_not_taken_for_each_other():
     lamb = run(make(CPU), 1)
     adam = run(AdamW(params_of(lamb)), 1)
-    with pytest.raises(ValueError, match="checkpoint is not of Lamb"):
+    with pytest.raises(ValueError, match="checkpoint is of Adam"):
         lamb.load_state_dict(saved(adam))
     with pytest.raises(ValueError, match="checkpoint is of LAMB"):
         adam.load_state_dict(saved(lamb))
@@ -240,3 +240,31 @@ def test_what_it_cannot_do_is_refused_by_name():
     flattened.param_groups[0]["params"] = [CPU.param(randn(10))]
     with pytest.raises(ValueError, match="group 0 have been flattened"):
         run(flattened, 1)
+
+
+@pytest.mark.parametrize("limit", [None, 5.0])
+def test_a_rebuilt_optimizer_keeps_its_limit(limit):
+    first = make(CPU, max_grad_norm=limit)
+    assert Lamb(first.param_groups).max_grad_norm == limit
+    assert Lamb(params_of(first), **first.defaults).max_grad_norm == limit
+
+
+def test_it_steps_after_a_load_in_inference_mode():
+    first, second = (run(make(CPU), 1) for _ in range(2))
+    with torch.inference_mode():
+        second.load_state_dict(saved(first))
+    assert snapshot(run(second, 2, 1)) == snapshot(run(first, 2, 1))
+
+
+def test_it_can_be_built_with_meta_as_the_default_device():
+    params = params_of(make(CPU))
+    with torch.device("meta"):
+        optimizer = Lamb(params)
+    assert run(optimizer, 1).param_groups[0]["step"] == 1
+
+
+def test_a_lone_vector_is_not_taken_for_flattened_tensors():
+    optimizer = copy.deepcopy(make(CPU, shapes=[(7,)]))
+    optimizer.add_param_group({"params": [CPU.param(randn(2, 3))]})
+    run(optimizer, 1).param_groups[0]["params"] = [CPU.param(randn(9))]
+    assert run(optimizer, 1).param_groups[0]["step"] == 2
