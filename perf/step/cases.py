@@ -193,7 +193,9 @@ def all_cases(device: str, quick: bool) -> list[Case]:
     clip_first = functools.partial(
         _fused, name="clip_grad_norm_ + torch fused fp32", call=_clipping_first, work=gpt2
     )
-    as_scale = _fused(name="norm + torch fused with grad_scale", call=_clipping_as_grad_scale)
+    as_scale = _fused(
+        name="norm + torch fused with grad_scale", call=_clipping_as_grad_scale, work=gpt2
+    )
     # Two bf16 copies of the whole Llama, with gradients and state, would not fit one H100.
     shards = 4 if device == "cuda" else 32
     cases = [
@@ -218,7 +220,7 @@ def all_cases(device: str, quick: bool) -> list[Case]:
             "Clip + AdamW bf16 8-bit, GPT-2",
             bf16,
             "AdamW",
-            [clip_first(2, 3)],
+            [clip_first(2, 3), as_scale],
             clip | {"state_dtype": "8bit"},
             headline=True,
         ),
