@@ -1,7 +1,7 @@
 """Finds where torch keeps the two facts about a tensor that DLPack leaves out.
 
 They are whether it is lazily negated or conjugated, and how far its storage reaches. Asking through
-Python at every step would add a fifth to the host's time. So each field is located once, by
+Python at every step would double the host's time. So each field is located once, by
 comparing sample tensors' memory with what torch says of them. Nothing is assumed: if a field is not
 found exactly once, tensors are described in Python.
 """

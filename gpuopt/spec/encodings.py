@@ -1,4 +1,4 @@
-"""The stored encodings and their random bits in NumPy, as docs/formats.md specifies them."""
+"""The stored encodings and their random bits in NumPy, as docs/encodings.md specifies them."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -39,7 +39,7 @@ class SweepKind(enum.IntEnum):
 
 
 class Coding(enum.IntEnum):
-    """What a slot's 8-bit codes mean. docs/formats.md specifies each."""
+    """What a slot's 8-bit codes mean. docs/encodings.md specifies each."""
 
     NON_NEGATIVE = 0
     SIGNED = 1

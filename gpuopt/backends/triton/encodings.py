@@ -1,4 +1,4 @@
-"""How values are stored, as docs/formats.md specifies. kernels/encodings.h explains the tricks.
+"""How values are stored, as docs/encodings.md specifies. kernels/encodings.h explains the tricks.
 
 bf16 is handled as integers, because the interpreter gets its conversions wrong.
 """
