@@ -12,13 +12,13 @@
 namespace gpuopt::capi {
 namespace {
 
-struct Member {
+struct Hyperparameter {
   const char* name;
   double gpuopt_rule::* member;
   double bound = HUGE_VAL;
 };
 
-const Member kMembers[] = {
+const Hyperparameter kHyperparameters[] = {
     {"lr", &gpuopt_rule::lr},
     {"weight_decay", &gpuopt_rule::weight_decay},
     {"eps", &gpuopt_rule::eps},
@@ -32,7 +32,7 @@ const Member kMembers[] = {
     {"momentum_decay", &gpuopt_rule::momentum_decay},
 };
 
-double take(double& member) { return std::exchange(member, 0); }
+double take(double& number) { return std::exchange(number, 0); }
 
 // Clears in `r` whatever it uses, so that the rest is known not to apply.
 Group take_group(gpuopt_rule& r, const std::string& name) {
@@ -88,12 +88,12 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
 }  // namespace
 
 Group group_of(gpuopt_rule rule, const std::string& name) {
-  for (const Member& member : kMembers)
-    if (const double value = rule.*member.member; !(value >= 0 && value < member.bound))
-      refuse(name + "." + member.name + " is out of range: " + std::to_string(value));
+  for (const Hyperparameter& each : kHyperparameters)
+    if (const double value = rule.*each.member; !(value >= 0 && value < each.bound))
+      refuse(name + "." + each.name + " is out of range: " + std::to_string(value));
   const Group group = take_group(rule, name);
-  for (const Member& member : kMembers)
-    if (rule.*member.member != 0) refuse(name + "." + member.name + " does not apply to this rule");
+  for (const Hyperparameter& each : kHyperparameters)
+    if (rule.*each.member != 0) refuse(name + "." + each.name + " does not apply to this rule");
   if (rule.flags)
     refuse(name + ".flags holds " + std::to_string(rule.flags) + ", which does not apply");
   return group;
