@@ -46,14 +46,14 @@ def _shared_sums(
 
 
 class TensorSums:
-    """Looks at the parameters again only when they have been replaced."""
+    """Looks at the parameters again only when they have been replaced or moved."""
 
     def __init__(self, rule_name: str) -> None:
         self._rule_name = rule_name
         self._given: set[Any] = set()  # The ids and shapes of the parameters as they were added.
         self._lone_vectors: set[int] = set()  # The groups that flattening would not change.
         self._params: list[Tensor] = []
-        self._on_gpu: list[bool] = []
+        self._devices: list[torch.device] = []  # Of the parameters, if some are sharded.
         self._shared: SharedSums | None = None
 
     def note(self, group: dict[str, Any]) -> None:
@@ -66,20 +66,18 @@ class TensorSums:
         self, groups: Sequence[dict[str, Any]], params: list[Tensor], name_of: Callable[[int], str]
     ) -> SharedSums | None:
         is_same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
-        on_gpu = [param.is_cuda for param in params[:1]]
-        if not is_same or on_gpu != self._on_gpu:
+        if not is_same or (self._shared and self._devices != [p.device for p in params]):
             self._check_not_flattened(groups)
             self._shared = _shared_sums(self._rule_name, params, name_of)
-            self._params, self._on_gpu = params, on_gpu
+            self._params, self._devices = params, [p.device for p in params]
         return self._shared
 
     def _check_not_flattened(self, groups: Sequence[dict[str, Any]]) -> None:
         for index, group in enumerate(groups):
             own = group["params"]
             is_new = len(own) == 1 and self._given.isdisjoint((id(own[0]), own[0].shape))
-            if (is_new and own[0].ndim == 1 and id(group) not in self._lone_vectors) or any(
-                map(is_under_fsdp1, own)
-            ):
+            is_flat = is_new and own[0].ndim == 1 and id(group) not in self._lone_vectors
+            if is_flat or any(map(is_under_fsdp1, own)):
                 raise ValueError(
                     f"{self._rule_name} needs sums over each tensor, but those of group {index} "
                     "have been flattened, as FSDP1 and DeepSpeed do: use FSDP2 or DDP"
