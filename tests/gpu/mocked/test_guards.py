@@ -4,6 +4,7 @@ tests/backends/test_first_use.py does the same for the check against NumPy.
 """
 
 import contextlib
+import types
 
 import cupy
 import pytest
@@ -113,8 +114,9 @@ def test_the_staged_copies_that_a_graph_keeps(fails_without, cupy_stream, case):
     test = with_cupy.test_staged_copies_stay_alive
     arrays_of = captures._arrays_of
 
-    def without_staged(loaded):
-        return arrays_of(loaded._replace(work=loaded.work._replace(admitted={})))
+    def without_staged(step):
+        plan = step.plan._replace(admitted={})
+        return arrays_of(types.SimpleNamespace(request=step.request, plan=plan))
 
     fails_without(captures, "_arrays_of", without_staged, test, case)
 
