@@ -79,17 +79,18 @@ def total_sums(
     V: tl.constexpr,
 ) -> None:
     """A block takes a tensor."""
+    N: tl.constexpr = V.threads
     r, starts = tl.program_id(0).to(tl.int64), starts.to(tl.int64)
     row, end = rows + r * ROW.bytes, start_of(starts, r + 1).to(tl.int64)
     position = read(row + ROW.position, tl.int32).to(tl.int64)
     out = read(settings.to(tl.int64) + SETTINGS.sums, tl.int64) + position * memory.TOTALS_BYTES
     for k in tl.static_range(memory.MAX_SUMS):
-        sums, first = tl.zeros((V.threads,), tl.float64), start_of(starts, r).to(tl.int64)
+        sums, first = tl.zeros((N,), tl.float64), start_of(starts, r).to(tl.int64)
         while first < end:
-            blocks = first + tl.arange(0, V.threads)
+            blocks = first + tl.arange(0, N)
             at = (partials + 8 * (blocks * memory.MAX_SUMS + k)).to(tl.pointer_type(tl.float64))
             sums += tl.load(at, blocks < end, 0)
-            first += V.threads
+            first += N
         tl.store((out + 8 * k).to(tl.pointer_type(tl.float64)), tl.sum(sums, axis=0))
     size = read(row + ROW.size, tl.int64).to(tl.float64)
     tl.store((out + 8 * memory.MAX_SUMS).to(tl.pointer_type(tl.float64)), size)
