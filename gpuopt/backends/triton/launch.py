@@ -198,8 +198,8 @@ def _options(kernel: Kernel, constants: Constants, target: Any) -> dict[str, int
     if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
         spare = 8 if target.arch >= 100 else 0  # There Triton 3.6 would spill.
         options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT + spare
-    elif ptx and isinstance(kernel, Prepare):
-        options["maxnreg"] = 128  # With many formulas, ptxas would rather spill than pass 80.
+    elif ptx and (isinstance(kernel, Prepare) or getattr(kernel, "weight", None) == "float64"):
+        options["maxnreg"] = 128  # In float64, ptxas would rather spill than pass 80.
     return options
 
 
