@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import gpuopt
-from gpuopt import arrays
-from gpuopt.backends.cpu import CpuEngine
+from gpuopt import arrays, backends
 from gpuopt.dispatch import skips
 from tests.support.runs import randn, run, snapshot
 
@@ -58,7 +57,9 @@ def test_the_array_front_end_warns_too():
 def test_a_count_that_is_slow_to_arrive_is_not_waited_for(monkeypatch):
     library, answers = arrays.named("numpy"), iter([None, None, 3])
     monkeypatch.setattr(library, "read_later", lambda *_: answers.__next__)
-    engine = CpuEngine(library, arrays.Device(2, 0), np.zeros(()), np.zeros((), np.int64))
+    engine = backends.named("cpu").engine(
+        library, arrays.Device(2, 0), np.zeros(()), np.zeros((), np.int64)
+    )
     watcher = skips.SkipWatcher()
     for _ in range(2):
         watcher.after_step(engine, scaled=False)
