@@ -37,6 +37,7 @@ def test_a_steady_step_neither_waits_nor_allocates(gpu_target, name, arguments):
     params = model(gpu_target, torch.bfloat16, 3)
     optimizer = run(gpu_target.optimizer(name, params, max_grad_norm=1.0, **arguments), 2)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    waits_in(lambda: None)  # Its own arrays may be the first on the second GPU.
     allocations, launches = library.allocations(), library.launches()
     requests = torch.cuda.memory_stats()["allocation.all.allocated"]
 
