@@ -21,9 +21,6 @@ from gpuopt.spec import table
 # The elements of one wave: few enough for the CPU's caches, and enough to fill a GPU.
 CPU_WAVE, GPU_WAVE = 1 << 22, 1 << 25
 _ALIGNMENT = 256
-# Past torch's pool for small blocks. There each upload of the table could move the workspace, which
-# would change the table again.
-_LEAST_GPU_WORKSPACE = (1 << 20) + 512
 
 
 class _Venue(NamedTuple):
@@ -158,7 +155,7 @@ class MatrixStepper:
         if device != CPU:
             if _is_capturing(device):
                 library.check_capture_is_own("Muon, whose products allocate memory")
-            workspace: Tensor = library.empty((max(size, _LEAST_GPU_WORKSPACE),), "uint8", device)
+            workspace: Tensor = library.empty((size,), "uint8", device)
             return workspace
         if len(self._host_workspace) < size:  # `zeros` asks for huge pages.
             self._host_workspace = library.zeros((size,), "uint8", device)
