@@ -106,12 +106,12 @@ def check_ranks_agree(
         )
 
 
-def all_reduce(values: torch.Tensor, group: Any) -> torch.Tensor:
-    """In place, wherever the group meets."""
-    device_type = meeting_device(group)
-    sent = values if device_type in (None, values.device.type) else values.to(device_type)
-    dist.all_reduce(sent, group=group)
-    return values if sent is values else values.copy_(sent)
+def summed(values: torch.Tensor, group: Any, device_type: str | None) -> torch.Tensor:
+    """In place, or in a copy if the group's `meeting_device` is another."""
+    if device_type not in (None, values.device.type):
+        values = values.to(device_type)
+    dist.all_reduce(values, group=group)
+    return values
 
 
 def _combine(groups: Sequence[tuple[Any, str | None]], norm: torch.Tensor, found_inf: Any) -> None:
@@ -120,9 +120,7 @@ def _combine(groups: Sequence[tuple[Any, str | None]], norm: torch.Tensor, found
         overflowed = arrays.library_of(found_inf).local(found_inf).reshape(()) != 0
         squares.masked_fill_(overflowed.to(squares.device), math.inf)
     for group, device_type in groups:
-        if device_type not in (None, squares.device.type):
-            squares = squares.to(device_type)
-        dist.all_reduce(squares, group=group)
+        squares = summed(squares, group, device_type)
     norm.copy_(squares.sqrt_())
 
 

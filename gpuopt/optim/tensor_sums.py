@@ -10,17 +10,18 @@ from torch import Tensor
 
 from gpuopt import arrays
 from gpuopt.dispatch.request import SharedSums
-from gpuopt.optim.distributed import all_reduce, check_ranks_agree, groups_that_cut
+from gpuopt.optim.distributed import check_ranks_agree, groups_that_cut, meeting_device, summed
 from gpuopt.state.parameter import is_under_fsdp1
 
 
-def _combine(parts: Sequence[tuple[Any, Tensor | None]], sums: Tensor) -> None:
-    """Each part is a process group, and the positions of the tensors that it cuts unless all."""
-    for group, positions in parts:
+def _combine(parts: Sequence[tuple[Any, str | None, Tensor | None]], sums: Tensor) -> None:
+    """Each part is a process group, where it meets, and the positions that it cuts unless all."""
+    for group, device_type, positions in parts:
         if positions is None:
-            all_reduce(sums, group)
+            sums.copy_(summed(sums, group, device_type))
         else:
-            sums.index_copy_(0, positions, all_reduce(sums.index_select(0, positions), group))
+            cut = summed(sums.index_select(0, positions), group, device_type)
+            sums.index_copy_(0, positions, cut.to(sums.device))
 
 
 def _shared_sums(
@@ -40,7 +41,8 @@ def _shared_sums(
         listed = [(name_of(k).partition("'")[2], params[k].shape) for k in positions]
         check_ranks_agree(group, listed, device, f"{rule_name} different sharded tensors")
         is_all = len(positions) == len(params)
-        parts.append((group, None if is_all else torch.tensor(positions, device=device)))
+        indices = None if is_all else torch.tensor(positions, device=device)
+        parts.append((group, meeting_device(group), indices))
     library = arrays.named("torch")
     return SharedSums(functools.partial(_combine, parts), library, library.view(shards[0]).device)
 
