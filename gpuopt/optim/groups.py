@@ -176,6 +176,11 @@ class Names:
         return self._names[position]
 
 
+def given_name(name: str) -> str:
+    """What the user gave of one of `Names`, if anything. Only that is the same on all ranks."""
+    return name.partition("'")[2]
+
+
 def parameters(
     rule_type: type[Rule],
     param_groups: Sequence[Mapping[str, Any]],

@@ -11,6 +11,7 @@ from torch import Tensor
 from gpuopt import arrays
 from gpuopt.dispatch.request import SharedSums
 from gpuopt.optim.distributed import check_ranks_agree, groups_that_cut, meeting_device, summed
+from gpuopt.optim.groups import given_name
 from gpuopt.state.parameter import is_under_fsdp1
 
 
@@ -37,8 +38,7 @@ def _shared_sums(
         )
     parts, device = [], shards[0].device
     for group, positions in cut.items():
-        # Only a name that the user gave is sure to be the same on all ranks.
-        listed = [(name_of(k).partition("'")[2], params[k].shape) for k in positions]
+        listed = [(given_name(name_of(k)), params[k].shape) for k in positions]
         check_ranks_agree(group, listed, device, f"{rule_name} different sharded tensors")
         is_all = len(positions) == len(params)
         indices = None if is_all else torch.tensor(positions, device=device)

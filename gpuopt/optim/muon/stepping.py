@@ -12,6 +12,7 @@ from gpuopt.arrays import CPU, Device
 from gpuopt.dispatch.request import Request, Wave
 from gpuopt.errors import Naming
 from gpuopt.optim.distributed import check_ranks_agree
+from gpuopt.optim.groups import given_name
 from gpuopt.optim.muon import iteration, waves
 from gpuopt.optim.muon.exchange import Exchange
 from gpuopt.optim.muon.grouping import PATH_ATTRIBUTE
@@ -162,9 +163,8 @@ class MatrixStepper:
         return self._host_workspace
 
     def _check_agreement(self, venue: _Venue, stacks: list[Stack], request: Request) -> None:
-        # Only a name that the user or the model gave is sure to be the same on all ranks.
         names = [
-            request.name_of(k).partition("'")[2] or getattr(request.params[k], PATH_ATTRIBUTE, "")
+            given_name(request.name_of(k)) or getattr(request.params[k], PATH_ATTRIBUTE, "")
             for k in (stack.position for stack in stacks)
         ]
         matrices = [
