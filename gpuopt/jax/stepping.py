@@ -61,7 +61,7 @@ def _leaf(
     if any(isinstance(array, Place) for array in entry.values()) and is_sharded(param):
         refuse_sharding(name)
     format = format_of(
-        rule, param, options, blocks=any(formats.codes_key(slot) in entry for slot in rule.slots)
+        rule, param, options, blocks=any(slot.codes_key in entry for slot in rule.slots)
     )
     declared = entry_arrays(rule, format)
     _check_entry(declared, entry, param, format)

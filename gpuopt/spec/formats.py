@@ -18,6 +18,7 @@ COMPLEX = ("complex64", "complex128")
 PARAMETER_DTYPES = ("float64", *FLOAT32_MATH, *COMPLEX)
 LOW_BITS_KEY = "master_low_bits"
 MASTER_COPY_KEY = "master_copy"
+MASTER_KEYS = (LOW_BITS_KEY, MASTER_COPY_KEY)
 STATE_DTYPES = ("float32", "bfloat16", EIGHT_BIT)  # Widest first.
 
 
@@ -46,14 +47,6 @@ def narrowest_state(slots: Sequence[Slot]) -> str:
 
 def accepted_states(slots: Sequence[Slot]) -> tuple[str, ...]:
     return STATE_DTYPES[: STATE_DTYPES.index(narrowest_state(slots)) + 1]
-
-
-def codes_key(slot: Slot) -> str:
-    return f"{slot.key}_codes"
-
-
-def scales_key(slot: Slot) -> str:
-    return f"{slot.key}_scales"
 
 
 class Format(NamedTuple):

@@ -59,6 +59,14 @@ class Slot(NamedTuple):
     def signed(self) -> bool:
         return self.coding is not Coding.NON_NEGATIVE
 
+    @property
+    def codes_key(self) -> str:
+        return f"{self.key}_codes"
+
+    @property
+    def scales_key(self) -> str:
+        return f"{self.key}_scales"
+
 
 @dataclass(frozen=True, eq=False)
 class Formula:

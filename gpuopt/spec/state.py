@@ -68,6 +68,12 @@ def _declared(
     return tuple(found)
 
 
+def keys_in_any_format(rule: Rule) -> set[str]:
+    """Those of the slots and the master weights, which a change of format replaces."""
+    coded = (key for slot in rule.slots for key in (slot.key, slot.codes_key, slot.scales_key))
+    return {*formats.MASTER_KEYS, *coded}
+
+
 def _of_slot(k: int, slot: Slot, format: Format) -> list[StateArray]:
     value = slot.first_value
     if format.state != EIGHT_BIT:
@@ -77,8 +83,7 @@ def _of_slot(k: int, slot: Slot, format: Format) -> list[StateArray]:
     if value:
         coded = encodings.encode_8bit(np.array([value], np.float32), slot.coding, encodings.HALFWAY)
         code, scale = (x.item() for x in coded)
-    codes_key, scales_key = formats.codes_key(slot), formats.scales_key(slot)
     return [
-        StateArray(codes_key, Field.SLOTS + k, Extent.ELEMENT, "uint8", code, slot.key),
-        StateArray(scales_key, Field.SCALES + k, Extent.BLOCK, "uint8", scale),
+        StateArray(slot.codes_key, Field.SLOTS + k, Extent.ELEMENT, "uint8", code, slot.key),
+        StateArray(slot.scales_key, Field.SCALES + k, Extent.BLOCK, "uint8", scale),
     ]

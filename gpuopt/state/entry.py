@@ -12,9 +12,9 @@ from gpuopt import arrays
 from gpuopt.arrays import Array
 from gpuopt.rules import SGD
 from gpuopt.spec import encodings, formats
-from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, MASTER_COPY_KEY
+from gpuopt.spec.formats import EIGHT_BIT
 from gpuopt.spec.rule import Slot
-from gpuopt.spec.state import StateArray
+from gpuopt.spec.state import COUNT, StateArray, keys_in_any_format
 from gpuopt.state.numbers import fit_number
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import checked_part, has_slot, scales_shape_in, slot_values
@@ -27,9 +27,7 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
 
     `old` is left alone. Its arrays are reused where they fit, unless `copy` is set.
     """
-    owned = {LOW_BITS_KEY, MASTER_COPY_KEY}
-    for slot in param.rule.slots:
-        owned |= {slot.key, formats.codes_key(slot), formats.scales_key(slot)}
+    owned = keys_in_any_format(param.rule)
     entry = {key: value for key, value in old.items() if key not in owned}
     for array in param.state_arrays:
         if array.is_number:
@@ -76,7 +74,7 @@ def load_entry(
         raise TypeError(f"the saved state of {param.name} is a {type(saved).__name__}, not a dict")
     missing = [slot.key for slot in param.rule.slots if not has_slot(saved, slot)]
     optional = [slot.key for slot in param.rule.optional_slots]
-    if "step" in saved and (needed := [key for key in missing if key not in optional]):
+    if COUNT.key in saved and (needed := [key for key in missing if key not in optional]):
         raise ValueError(
             f"the saved state of {param.name} has no {needed[0]!r}, only {list(saved)}"
         )
@@ -128,7 +126,7 @@ def _check_no_underflow(param: Parameter, old: Mapping[str, Any]) -> None:
 
 def needs_coding(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> bool:
     """Whether the entry holds the slot in a way that takes more than a cast to fit."""
-    codes, scales = formats.codes_key(slot), formats.scales_key(slot)
+    codes, scales = slot.codes_key, slot.scales_key
     if (codes in entry) != (scales in entry):
         raise ValueError(f"the state of {param.name} needs both {codes!r} and {scales!r}")
     if param.format.state != EIGHT_BIT:
@@ -152,7 +150,7 @@ def _converted_slots(param: Parameter, old: Mapping[str, Any]) -> dict[str, NDAr
         mean, square = param.rule.slots[0], param.rule.slots[-1]
         if param.rule.formula.has_moments and slot is mean and has_slot(old, square):
             values = encodings.mean_to_encode(values, slot_values(param, old, square))
-        found[formats.codes_key(slot)], found[formats.scales_key(slot)] = encodings.encode_blocks(
+        found[slot.codes_key], found[slot.scales_key] = encodings.encode_blocks(
             values.astype(np.float32), slot.coding, param.format.block_dim
         )
     return found

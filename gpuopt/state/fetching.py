@@ -19,18 +19,14 @@ def _read_on_host(param: Parameter, entry: Mapping[str, Any], *, loading: bool) 
     if loading:  # To be checked.
         yield from (array.key for array in param.state_arrays if array.is_number)
     recoded = any(needs_coding(param, entry, slot) for slot in param.rule.slots)
-    byte_keys = [formats.LOW_BITS_KEY]
     for slot in param.rule.slots:
-        coded = [formats.codes_key(slot), formats.scales_key(slot)]
-        byte_keys += coded
         if recoded:
-            yield from (slot.key, *coded)
-        elif (
-            not loading and formats.dtype_name_of(entry.get(slot.key)) == "float16"
-        ):  # It may have underflowed.
-            yield slot.key
-    # torch's loader casts these to floats.
-    yield from (key for key in byte_keys if formats.dtype_name_of(entry.get(key)) != "uint8")
+            yield from (slot.key, slot.codes_key, slot.scales_key)
+        elif not loading and formats.dtype_name_of(entry.get(slot.key)) == "float16":
+            yield slot.key  # It may have underflowed.
+    for array in param.state_arrays:
+        if array.dtype == "uint8" != formats.dtype_name_of(entry.get(array.key)):
+            yield array.key  # torch's loader has cast it to floats.
 
 
 def _is_worth_fetching(param: Parameter, value: Any) -> bool:

@@ -31,11 +31,7 @@ def inherited_keywords(held: Sequence[Held], *, widen: bool, narrow: bool) -> di
             keywords["master_weights"] = True
         default = formats.choose_format(rule, dtype, None, False, blocks=True).state
         for slot in rule.slots:
-            state = (
-                EIGHT_BIT
-                if formats.codes_key(slot) in entry
-                else dtype_name_of(entry.get(slot.key))
-            )
+            state = EIGHT_BIT if slot.codes_key in entry else dtype_name_of(entry.get(slot.key))
             if state in STATE_DTYPES:
                 found.add(state)
                 counts = {EIGHT_BIT: True, "float32": widen, "bfloat16": narrow}[state]

@@ -10,7 +10,7 @@ from gpuopt import arrays
 from gpuopt.arrays import Array
 from gpuopt.arrays.overlap import may_be_overwritten
 from gpuopt.spec import encodings, formats
-from gpuopt.spec.formats import LOW_BITS_KEY, MASTER_COPY_KEY
+from gpuopt.spec.formats import LOW_BITS_KEY
 from gpuopt.spec.table import Field
 from gpuopt.state.entry import Entry, fit_entry, replace_entry
 from gpuopt.state.parameter import Parameter
@@ -19,7 +19,7 @@ from gpuopt.state.reading import checked_part, host_part
 
 def only_master(entry: Entry) -> Entry:
     """What outlasts a change of rule."""
-    return {key: entry[key] for key in (LOW_BITS_KEY, MASTER_COPY_KEY) if key in entry}
+    return {key: entry[key] for key in formats.MASTER_KEYS if key in entry}
 
 
 def read_master(param: Parameter, entry: Mapping[str, Any]) -> Array:

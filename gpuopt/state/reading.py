@@ -15,7 +15,7 @@ from gpuopt.state.parameter import Parameter
 
 
 def has_slot(entry: Mapping[str, Any], slot: Slot) -> bool:
-    return entry.get(slot.key) is not None or formats.codes_key(slot) in entry
+    return entry.get(slot.key) is not None or slot.codes_key in entry
 
 
 def checked_part(
@@ -61,17 +61,17 @@ def host_part(
 
 
 def scales_shape_in(entry: Mapping[str, Any], slot: Slot) -> Shape:
-    return tuple(getattr(entry[formats.scales_key(slot)], "shape", ()))
+    return tuple(getattr(entry[slot.scales_key], "shape", ()))
 
 
 def slot_values(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> NDArray[Any]:
     """This rank's values of a slot on the host, from whichever encoding the entry holds."""
     if entry.get(slot.key) is not None:
         return host_part(param, entry, slot.key, param.shape, as_bytes=False)
-    codes = host_part(param, entry, formats.codes_key(slot), param.shape, as_bytes=True)
+    codes = host_part(param, entry, slot.codes_key, param.shape, as_bytes=True)
     block_dim = formats.saved_block_dim(param.shape, scales_shape_in(entry, slot))
     shape = formats.scales_shape(param.shape, block_dim)
-    scales = host_part(param, entry, formats.scales_key(slot), shape, as_bytes=True)
+    scales = host_part(param, entry, slot.scales_key, shape, as_bytes=True)
     if block_dim is not None and codes.size != scales.size * formats.SCALE_BLOCK:
         raise ValueError(
             f"the saved 8-bit blocks of {param.name} run along dimension {block_dim}, where its "

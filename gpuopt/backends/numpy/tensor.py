@@ -11,6 +11,7 @@ from gpuopt.backends.protocol import Staged
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.encodings import Words
 from gpuopt.spec.rule import Rule, Slot, StateValues, Traversal
+from gpuopt.spec.state import COUNT
 from gpuopt.spec.table import MAX_SUMS
 
 Indices = NDArray[np.int64]
@@ -99,8 +100,8 @@ class FlatTensor:
         return [*sums, self._weight.size]
 
     def update(self, rule: Rule, grad_factor: float, totals: list[float] | None) -> None:
-        self._stored["step"] += 1
-        step = int(self._stored["step"][0])
+        self._stored[COUNT.key] += 1
+        step = int(self._stored[COUNT.key][0])
         if isinstance(rule, rules.Muon):
             self._update_matrices(rule, grad_factor, step)
             return
@@ -175,7 +176,7 @@ class FlatTensor:
 
     def _8bit(self, slot: Slot, indices: Indices) -> tuple[NDArray[Any], NDArray[Any], Indices]:
         blocks = indices[:: formats.SCALE_BLOCK] // formats.SCALE_BLOCK
-        return self._stored[formats.codes_key(slot)], self._stored[formats.scales_key(slot)], blocks
+        return self._stored[slot.codes_key], self._stored[slot.scales_key], blocks
 
     def _load_slot(self, slot: Slot, indices: Indices) -> NDArray[Any]:
         if self._format.state != formats.EIGHT_BIT:
