@@ -8,7 +8,6 @@ since it is neither written nor demanded.
 
 import copy
 import functools
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from gpuopt import arrays, rules
+from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.groups import flags_torch_lacks
 from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
@@ -26,7 +25,7 @@ from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
 from gpuopt.spec.state import COUNT
 from gpuopt.state.entry import Entry, finish_loading, load_entry
-from gpuopt.state.fetching import with_host_copies
+from gpuopt.state.fetching import fetched, with_host_copies
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import has_slot, slot_values
 
@@ -53,21 +52,15 @@ def finish(
                 saved[DEFAULT_SEED] = {}
         elif own_type in (rules.SGD, rules.Muon):
             counted |= dict.fromkeys(state.keys() & saved["params"], live)
-    counts = _on_host([state[index].get("step", 1) for index in counted])
-    for (index, group), count in zip(counted.items(), counts, strict=True):
+    entries = [state[index] for index in counted]
+    on_host = fetched([(entry, ["step"] * _is_on_a_gpu(entry.get("step"))) for entry in entries])
+    for (index, group), entry in zip(counted.items(), on_host, strict=True):
+        count = 1 if isinstance(entry.get("step"), FakeTensor) else float(entry.get("step", 1))
         state[index] = _without_needless_count(state[index], count, group)
 
 
-def _on_host(counts: Sequence[Any]) -> list[float]:
-    """After one wait for each GPU."""
-    library, by_device, found = arrays.named("torch"), defaultdict(list), list(counts)
-    for k, count in enumerate(counts):
-        if type(count) is torch.Tensor and count.is_cuda:
-            by_device[count.device, count.dtype].append(k)
-    for places in by_device.values():
-        for k, count in zip(places, library.fetch([counts[k] for k in places]), strict=True):
-            found[k] = count
-    return [1 if isinstance(count, FakeTensor) else float(count) for count in found]
+def _is_on_a_gpu(count: Any) -> bool:
+    return type(count) is torch.Tensor and count.is_cuda
 
 
 def _without_needless_count(entry: Entry, count: float, group: Mapping[str, Any]) -> Entry:

@@ -36,7 +36,8 @@ def _is_worth_fetching(param: Parameter, value: Any) -> bool:
     return bool(library.local(value).nbytes < _BUCKET_BYTES)
 
 
-def _fetched(bucket: list[Wanted]) -> Iterator[Any]:
+def fetched(bucket: list[Wanted]) -> Iterator[Any]:
+    """The entries, with host copies under those keys, after one wait for each GPU and dtype."""
     entries = [dict(entry) if keys else entry for entry, keys in bucket]
     alike = defaultdict(list)
     for entry, (_, keys) in zip(entries, bucket, strict=True):
@@ -64,6 +65,6 @@ def with_host_copies(pairs: Iterable[tuple[Parameter, Any]], *, loading: bool) -
         bucket.append((entry, wanted))
         size += sum(arrays.library_of(entry[key]).local(entry[key]).nbytes for key in wanted)
         if size >= _BUCKET_BYTES:
-            yield from _fetched(bucket)
+            yield from fetched(bucket)
             bucket, size = [], 0
-    yield from _fetched(bucket)
+    yield from fetched(bucket)
