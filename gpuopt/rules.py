@@ -460,7 +460,7 @@ class NAdam(Rule):
     decoupled_weight_decay: bool = False
     maximize: bool = False
 
-    formulas = (Formula("Nadam", (_EXP_AVG, _EXP_AVG_SQ), product="mu_product"),)
+    formulas = (Formula("Nadam", (_EXP_AVG, _EXP_AVG_SQ), memo="mu_product"),)
     examples = (
         {"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "momentum_decay": 1.7, "weight_decay": 0.1},
         {"lr": 0.1, "weight_decay": 0.1, "decoupled_weight_decay": True},
@@ -475,12 +475,15 @@ class NAdam(Rule):
             "momentum_decay": self.momentum_decay,
         }
 
-    def product_factor(self, t: int) -> float:
+    def _momentum_at(self, t: int) -> float:
         return float(self.betas[0] * (1 - 0.5 * 0.96 ** (t * self.momentum_decay)))
+
+    def next_memo(self, state: StateValues, t: int) -> float:
+        return float(state["mu_product"] * self._momentum_at(t))
 
     def change(self, g: Values, state: StateValues, t: int) -> Any:
         b1, b2 = self.betas
-        mu, next_mu = self.product_factor(t), self.product_factor(t + 1)
+        mu, next_mu = self._momentum_at(t), self._momentum_at(t + 1)
         product = state["mu_product"]
         m = state["exp_avg"] = b1 * state["exp_avg"] + (1 - b1) * g
         v = state["exp_avg_sq"] = b2 * state["exp_avg_sq"] + (1 - b2) * g * g

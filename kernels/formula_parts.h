@@ -85,7 +85,7 @@ struct Slots {
   static constexpr int kSlots = sizeof...(kCodings);
   static constexpr Dtype kNarrowestState = kNarrowest;
   static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
-  static constexpr bool kHasProduct = false;
+  static constexpr bool kHasMemo = false;
   // An update follows a measure, and an absorb follows an emit.
   static constexpr SweepKind kFirstSweep = SweepKind::kUpdate;
 
@@ -124,7 +124,7 @@ struct Step {
   double shrink;  // What the weight is multiplied by. Starts as decoupled decay has it.
   const double decay;
   const Totals* const totals;    // Null until the measure has run.
-  double product = 1;            // The tensor's running product, for a formula that has one.
+  double memo = 0;               // The number that the formula keeps for the tensor, if it has one.
   bool alternative = false;      // Reaches `update` in its Mode.
   bool needs_denormals = false;  // Whether taking them for zero could show.
   bool unusual_root = false;     // Whether epsilon is inside the root, or too small to hide them.

@@ -289,7 +289,7 @@ struct Radam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
 
 struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   static constexpr const char* kName = "Nadam";
-  static constexpr bool kHasProduct = true;
+  static constexpr bool kHasMemo = true;
   struct Numbers {
     double eps, b1, b2, momentum_decay;
   };
@@ -313,10 +313,11 @@ struct Nadam : Slots<Dtype::kUint8, kSigned, kNonNegative> {
   static GPUOPT_INLINE Own<double> prepare(Step& step, Numbers n) {
     const double mu = momentum_at(step.count, n), next_mu = momentum_at(step.count + 1, n);
     const double root = sqrt(step.bias_correction(n.b2));
-    step.product *= mu;
+    if (step.count == 1 && step.memo == 0) step.memo = 1;  // In C, all state starts as zero bytes.
+    const double product = step.memo *= mu;
     step.rate *= root;
     return {average(n.b1), average(n.b2), guarded_root(step, n.eps * root, false),
-            (1 - mu) / (1 - step.product), next_mu / (1 - step.product * next_mu)};
+            (1 - mu) / (1 - product), next_mu / (1 - product * next_mu)};
   }
 
   template <class T>

@@ -130,13 +130,12 @@ const char* check_grad(const Tensor& t, i64 count) {
 
 const char* check_state(const Tensor& t, i64 count) {
   const Device device = t.weight.device;
-  const View &step = t.arrays[kCount], &product = t.arrays[kProduct], &master = t.arrays[kMaster];
+  const View &step = t.arrays[kCount], &memo = t.arrays[kMemo], &master = t.arrays[kMaster];
   const bool whole = step.dtype == Dtype::kInt32 || step.dtype == Dtype::kInt64;
   if (!is_one_number(step, device) || !(whole || step.dtype <= Dtype::kFloat32))
     return "its step count is not one writable number on its device";
-  if (traits_of(t).has_product &&
-      !(is_one_number(product, device) && product.dtype <= Dtype::kFloat32))
-    return "its mu_product is not one writable float on its device";
+  if (traits_of(t).has_memo && !(is_one_number(memo, device) && memo.dtype <= Dtype::kFloat32))
+    return "the number that its rule keeps is not one writable float on its device";
 
   if (t.has_master) {
     const bool fits = t.weight.dtype == Dtype::kBfloat16
@@ -288,9 +287,9 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.size = count * reals;
   row.weight = writes(t.weight, row.size * bytes_of(variant.weight));
   row.count = writes(t.arrays[kCount], bytes_of(t.arrays[kCount].dtype));
-  if (traits_of(t).has_product) {
-    row.product = writes(t.arrays[kProduct], bytes_of(t.arrays[kProduct].dtype));
-    row.product_dtype = t.arrays[kProduct].dtype;
+  if (traits_of(t).has_memo) {
+    row.memo = writes(t.arrays[kMemo], bytes_of(t.arrays[kMemo].dtype));
+    row.memo_dtype = t.arrays[kMemo].dtype;
   }
   if (t.has_master) row.master = writes(t.arrays[kMaster], row.size * master_bytes(variant));
   for (int k = 0; k < variant.slots; ++k) {

@@ -30,7 +30,7 @@ struct View {
 // A tensor's arrays of state by number. Slot k is kSlots + k, and its scales are kScales + k.
 enum Field {
   kCount,
-  kProduct,
+  kMemo,
   kMaster,
   kSlots,
   kScales = kSlots + kMaxSlots,

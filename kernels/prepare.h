@@ -88,10 +88,9 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   formulas::Step step{
       count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr, c.shrink, decay,
       totals};
-  if (row.product) step.product = load_number(row.product, row.product_dtype);
-  if (count == 1 && step.product == 0) step.product = 1;  // In C, all state starts as zero bytes.
+  if (row.memo) step.memo = load_number(row.memo, row.memo_dtype);
   formulas::Formulas::with(absorbs ? 0 : group.formula, PrepareFormula{step, numbers, c.own});
-  if (row.product && !previews) store_number(row.product, row.product_dtype, step.product);
+  if (row.memo && !previews) store_number(row.memo, row.memo_dtype, step.memo);
   c.rate = step.rate, c.shrink = step.shrink;
 
   if (step.in_float64) {

@@ -112,14 +112,14 @@ struct Row {
   enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8, kAbsorbs = 16 };
 
   i64 weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots];
-  i64 count;    // The step count.
-  i64 product;  // A running product, if the formula keeps one.
-  i64 size;     // Real elements.
+  i64 count;  // The step count.
+  i64 memo;   // One more number, if the formula keeps one.
+  i64 size;   // Real elements.
   // A sparse gradient: `entries` sorted keys, each (table row << 32 | row of `grad`), and the
   // elements in a row.
   i64 keys, width;
   i32 entries;
-  Dtype product_dtype;
+  Dtype memo_dtype;
   double norm_weight;  // This tensor's share of the squared norm: below 1 for a replica.
   u32 seed;            // From shard_seed.
   i32 group;

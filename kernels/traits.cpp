@@ -17,7 +17,7 @@ static std::vector<Traits> traits_of(formulas::List<F...>) {
            {F::coding(0), F::coding(1), F::coding(2), F::coding(3)},
            F::kNarrowestState,
            F::kSparse,
-           F::kHasProduct,
+           F::kHasMemo,
            F::kFirstSweep}...};
 }
 

@@ -14,7 +14,7 @@ struct Traits {
   Coding codings[kMaxSlots];
   Dtype narrowest_state;
   Traversal sparse;
-  bool has_product;
+  bool has_memo;
   SweepKind first_sweep;
 };
 

@@ -8,8 +8,8 @@ from gpuopt.spec.rule import Formula
 def _traits(formula: Formula) -> tuple[list[int], int, int, bool, int]:
     narrowest = formats.storage_of(formats.narrowest_state(formula.slots))
     codings: list[int] = [slot.coding for slot in formula.slots]
-    has_product = formula.product is not None
-    return codings, table.dtype_code(narrowest), formula.sparse, has_product, formula.first_sweep
+    has_memo = formula.memo is not None
+    return codings, table.dtype_code(narrowest), formula.sparse, has_memo, formula.first_sweep
 
 
 def _in_native_order() -> list[Formula]:

@@ -78,7 +78,7 @@ class Formula:
     name: str
     slots: tuple[Slot, ...] = ()
     sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
-    product: str | None = None  # The key of a running product, one number per tensor, from 1.
+    memo: str | None = None  # The key of one more number that it keeps for each tensor, from 1.
     first_sweep: SweepKind = SweepKind.UPDATE  # An update follows a measure, an absorb an emit.
 
     def __repr__(self) -> str:
@@ -216,8 +216,8 @@ class Rule:
         """
         raise NotImplementedError
 
-    def product_factor(self, t: int) -> float:
-        """What step `t` multiplies the formula's running product by, before `change`."""
+    def next_memo(self, state: StateValues, t: int) -> float:
+        """The formula's memo after step `t`. `change` finds it in `state`."""
         raise NotImplementedError
 
     def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:

@@ -49,16 +49,14 @@ COUNT = StateArray("step", Field.COUNT, Extent.TENSOR, NUMBER_DTYPE)
 
 def state_arrays(rule: Rule, format: Format) -> tuple[StateArray, ...]:
     """All that a step writes beside the weight, in the order of a checkpoint's keys."""
-    return _declared(rule.formula.product, rule.slots, format)
+    return _declared(rule.formula.memo, rule.slots, format)
 
 
 @functools.lru_cache(maxsize=256)
-def _declared(
-    product: str | None, slots: tuple[Slot, ...], format: Format
-) -> tuple[StateArray, ...]:
+def _declared(memo: str | None, slots: tuple[Slot, ...], format: Format) -> tuple[StateArray, ...]:
     found = [COUNT]
-    if product:
-        found.append(StateArray(product, Field.PRODUCT, Extent.TENSOR, NUMBER_DTYPE, 1))
+    if memo:
+        found.append(StateArray(memo, Field.MEMO, Extent.TENSOR, NUMBER_DTYPE, 1))
     found += [array for k, slot in enumerate(slots) for array in _of_slot(k, slot, format)]
     found.sort(key=lambda array: array.field)
     if format.master_key == LOW_BITS_KEY:

@@ -27,7 +27,7 @@ class Field(enum.IntEnum):
     """A tensor's arrays of state by number. Slot k is SLOTS + k, and its scales SCALES + k."""
 
     COUNT = 0
-    PRODUCT = 1
+    MEMO = 1
     MASTER = 2
     SLOTS = 3
     SCALES = SLOTS + MAX_SLOTS
@@ -41,12 +41,12 @@ class Row(ctypes.Structure):
         ("slots", c_int64 * MAX_SLOTS),
         ("scales", c_int64 * MAX_SCALED_SLOTS),
         ("count", c_int64),
-        ("product", c_int64),
+        ("memo", c_int64),
         ("size", c_int64),
         ("keys", c_int64),
         ("width", c_int64),
         ("entries", c_int32),
-        ("product_dtype", c_int32),
+        ("memo_dtype", c_int32),
         ("norm_weight", c_double),
         ("seed", c_uint32),
         ("group", c_int32),

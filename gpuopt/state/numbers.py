@@ -1,4 +1,4 @@
-"""The state that is one number for a tensor: its step count, and a rule's running product."""
+"""The state that is one number for a tensor: its step count, and its formula's memo."""
 
 from collections.abc import Mapping
 from numbers import Real

@@ -17,7 +17,7 @@ inline nanobind::list describe_formulas() {
     nanobind::list codings;
     for (int k = 0; k < t.slots; ++k) codings.append(int(t.codings[k]));
     formulas.append(nanobind::make_tuple(
-        t.name, nanobind::make_tuple(codings, int(t.narrowest_state), int(t.sparse), t.has_product,
+        t.name, nanobind::make_tuple(codings, int(t.narrowest_state), int(t.sparse), t.has_memo,
                                      int(t.first_sweep))));
   }
   return formulas;
@@ -34,7 +34,7 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Row, scales), OFFSET(Row, count), OFFSET(Row, size), OFFSET(Row, keys);
   OFFSET(Row, entries), OFFSET(Row, width), OFFSET(Row, norm_weight), OFFSET(Row, seed);
   OFFSET(Row, group), OFFSET(Row, flags), OFFSET(Row, count_dtype);
-  OFFSET(Row, product), OFFSET(Row, product_dtype), OFFSET(Row, position), OFFSET(Row, unused);
+  OFFSET(Row, memo), OFFSET(Row, memo_dtype), OFFSET(Row, position), OFFSET(Row, unused);
   OFFSET(Scalar, constant), OFFSET(Scalar, address), OFFSET(Scalar, dtype);
   OFFSET(Group, lr), OFFSET(Group, weight_decay), OFFSET(Group, numbers), OFFSET(Group, formula);
   OFFSET(Group, flags);
@@ -48,7 +48,7 @@ inline nanobind::dict describe_layouts() {
   FLAG(SweepKind::kNorm), FLAG(SweepKind::kMeasure), FLAG(SweepKind::kUpdate),
       FLAG(SweepKind::kEmit), FLAG(SweepKind::kAbsorb);
   FLAG(kNormStage), FLAG(kMeasureStage), FLAG(kUpdateStage);
-  FLAG(Field::kCount), FLAG(Field::kProduct), FLAG(Field::kMaster), FLAG(Field::kSlots),
+  FLAG(Field::kCount), FLAG(Field::kMemo), FLAG(Field::kMaster), FLAG(Field::kSlots),
       FLAG(Field::kScales);
   FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);
   FLAG(Prepared::kSkip), FLAG(Prepared::kL2), FLAG(Prepared::kAlternative);

@@ -42,7 +42,7 @@ const char* add_tensor(const gpuopt_tensor& t, i32 formula, u64 seed, size_t ind
   tensor.weight = flat(t.weights, dtype_of(t.weight_dtype), shape);
   tensor.grad = flat(t.grad, dtype_of(t.grad_dtype), shape);
   tensor.arrays[kCount] = flat(t.step.address, dtype_of(t.step.dtype), nullptr, 0);
-  tensor.arrays[kProduct] = flat(t.mu_product.address, dtype_of(t.mu_product.dtype), nullptr, 0);
+  tensor.arrays[kMemo] = flat(t.mu_product.address, dtype_of(t.mu_product.dtype), nullptr, 0);
   for (size_t k = 0; k < std::size(t.state); ++k)
     tensor.arrays[kSlots + k] = flat(t.state[k], tensor.state, shape);
   for (int k = 0; k < kMaxScaledSlots; ++k)

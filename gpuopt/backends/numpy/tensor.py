@@ -106,8 +106,8 @@ class FlatTensor:
             self._update_matrices(rule, grad_factor, step)
             return
         of_tensor: StateValues = {"totals": totals} if rule.formula.measures else {}
-        if key := rule.formula.product:
-            self._stored[key] *= rule.product_factor(step)
+        if key := rule.formula.memo:
+            self._stored[key][:] = rule.next_memo(of_tensor | {key: self._stored[key][0]}, step)
             of_tensor[key] = float(self._stored[key][0])
         for indices, g in self._pieces():
             state = {slot.key: self._load_slot(slot, indices) for slot in self._slots} | of_tensor

@@ -73,16 +73,17 @@ def bias_correction(step: Step, beta: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def advance_product(step: Step, factor: tl.tensor) -> tl.tensor:
-    """Multiplies the tensors' running products, and returns them."""
-    address = memory.read(step.row + ROW.product, tl.int64)
-    dtype = memory.read(step.row + ROW.product_dtype, tl.int32)
-    old = memory.read_number(address, dtype, factor)
-    # In C, all state starts as zero bytes.
-    product = tl.where((step.count == 1) & (old == 0), 1.0, old) * factor
-    tl.debug_barrier()  # The compiler may have several threads read one product.
-    memory.write_number(address, dtype, product, step.writes & (address != 0))
-    return product
+def read_memo(step: Step) -> tl.tensor:
+    address = memory.read(step.row + ROW.memo, tl.int64)
+    return memory.read_number(address, memory.read(step.row + ROW.memo_dtype, tl.int32), step.count)
+
+
+@triton.jit
+def write_memo(step: Step, memo: tl.tensor) -> None:
+    address = memory.read(step.row + ROW.memo, tl.int64)
+    dtype = memory.read(step.row + ROW.memo_dtype, tl.int32)
+    tl.debug_barrier()  # The compiler may have several threads read one memo.
+    memory.write_number(address, dtype, memo, step.writes)
 
 
 @triton.jit

@@ -15,7 +15,6 @@ from gpuopt.backends.triton.formula_parts import (
     Step,
     add_square,
     add_to_average,
-    advance_product,
     alternative_if,
     bias_correction,
     divide,
@@ -23,9 +22,11 @@ from gpuopt.backends.triton.formula_parts import (
     integer_power,
     maximum,
     over_root,
+    read_memo,
     read_totals,
     root_flag,
     sqrt,
+    write_memo,
 )
 
 
@@ -237,7 +238,10 @@ def prepare_nadam(step: Step, numbers: tl.tuple) -> tl.tuple:
     eps, b1, b2, momentum_decay = numbers[:4]
     mu = _nadam_momentum(step.count, b1, momentum_decay)
     next_mu = _nadam_momentum(step.count + 1, b1, momentum_decay)
-    product, root = advance_product(step, mu), tl.sqrt(bias_correction(step, b2))
+    old, root = read_memo(step), tl.sqrt(bias_correction(step, b2))
+    # In C, all state starts as zero bytes.
+    product = tl.where((step.count == 1) & (old == 0), 1.0, old) * mu
+    write_memo(step, product)
     inside, outside = guarded_root(step, eps * root, eps * 0)
     of_gradient, of_moment = (1 - mu) / (1 - product), next_mu / (1 - product * next_mu)
     own = b1, 1 - b1, b2, 1 - b2, inside, outside, of_gradient, of_moment

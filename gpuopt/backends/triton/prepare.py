@@ -105,12 +105,17 @@ def _prepare_formulas(
 ) -> None:
     """Every thread computes each formula of the chain `F`, and keeps its own tensor's."""
     PREPARE: tl.constexpr = F.prepare
+    is_own = formula == F.index
+    writes = step.writes & is_own
+    own_step = Step(
+        step.count, step.lr, step.sparse, step.in_float64, step.decay, step.totals, step.row, writes
+    )
     if F.measures:
-        own_shrink, rate, own_flags, own = PREPARE(step, numbers)
+        own_shrink, rate, own_flags, own = PREPARE(own_step, numbers)
     else:
         own_shrink = shrink
-        rate, own_flags, own = PREPARE(step, numbers)
-    mine = live & (formula == F.index)
+        rate, own_flags, own = PREPARE(own_step, numbers)
+    mine = live & is_own
     _write_coefficients(out, 2, (own_shrink, rate), step.in_float64, mine)
     _write_coefficients(out, memory.SHARED_COEFFICIENTS, own, step.in_float64, mine)
     write(out + PREPARED.flags, tl.int32, flags | own_flags, mine)
