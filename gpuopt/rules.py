@@ -72,7 +72,7 @@ class SGD(Rule):
     decoupled_weight_decay: bool = False
 
     formulas = (
-        Formula("Sgd", sparse=Traversal.TOUCHED_ROWS),
+        Formula("Sgd", sparse=Traversal.TOUCHED_ROWS, may_be_cautious=True),
         Formula("Momentum", (_MOMENTUM,), sparse=Traversal.EVERY_ROW),
     )
     examples = (
@@ -273,8 +273,8 @@ class Adam(Rule):
     decoupled_weight_decay: bool = False
 
     formulas = (
-        Formula("Adam", (_EXP_AVG, _EXP_AVG_SQ), sparse=Traversal.TOUCHED_ROWS),
-        Formula("Amsgrad", (_EXP_AVG, _EXP_AVG_SQ, _MAX_EXP_AVG_SQ)),
+        Formula("Adam", (_EXP_AVG, _EXP_AVG_SQ), Traversal.TOUCHED_ROWS, may_be_cautious=True),
+        Formula("Amsgrad", (_EXP_AVG, _EXP_AVG_SQ, _MAX_EXP_AVG_SQ), may_be_cautious=True),
     )
     examples: ClassVar[Examples] = (
         {"lr": 0.3, "betas": (0.6, 0.8), "amsgrad": True, "weight_decay": 0.1},
@@ -325,6 +325,7 @@ class AdamW(Adam):
 
     weight_decay: Number = 1e-2
     decoupled_weight_decay: bool = True
+    cautious_weight_decay: bool = False
 
     examples = ({"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "weight_decay": 0.2},)
 
@@ -362,8 +363,9 @@ class Lion(Rule):
     betas: tuple[Number, Number] = (0.9, 0.99)
     weight_decay: Number = 0
     maximize: bool = False
+    cautious_weight_decay: bool = False
 
-    formulas = (Formula("Lion", (_EXP_AVG,)),)
+    formulas = (Formula("Lion", (_EXP_AVG,), may_be_cautious=True),)
     # Odd betas, so that no blend of round test values is zero, where rounding would pick the sign.
     examples = ({"lr": 0.3, "betas": (0.6317, 0.8213), "weight_decay": 0.1},)
     decoupled_weight_decay = True
@@ -633,6 +635,7 @@ class Muon(MuonMomentum):
     ns_steps: int = 5
     adjust_lr_fn: str | None = None
     matrices: Literal["flattened", "stacked"] | None = None  # For three or more dimensions.
+    cautious_weight_decay: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

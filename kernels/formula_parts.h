@@ -39,10 +39,11 @@ struct Named {
 // The branches that a tensor's elements take. All false is the usual case, and a loop that is
 // compiled for it has none of them.
 struct Mode {
-  bool l2 = false, alternative = false, any_root = false;
+  bool l2 = false, alternative = false, any_root = false, cautious = false;
 
   static GPUOPT_INLINE Mode of(u32 flags) {
-    return {(flags & Prepared::kL2) != 0, (flags & Prepared::kAlternative) != 0, true};
+    return {(flags & Prepared::kL2) != 0, (flags & Prepared::kAlternative) != 0, true,
+            (flags & Prepared::kCautious) != 0};
   }
 };
 
@@ -70,7 +71,13 @@ GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& 
     if (!kEmits<Formula> && mode.l2) g = lanes::fma(c.l2, w, g);
     const T direction = Formula::update(g, state, c.own, mode);
     if constexpr (kEmits<Formula>) return direction;
-    return lanes::fma(-c.rate, direction, w * c.shrink);
+    T decayed = w * c.shrink;
+    if (Formula::kMayBeCautious && mode.cautious) {
+      // A first moment has the direction's sign, even where that underflows.
+      const T move = Formula::kSlots > 1 ? state[0] : direction;
+      decayed = (move > 0 && w < 0) || (move < 0 && w > 0) ? w : decayed;
+    }
+    return lanes::fma(-c.rate, direction, decayed);
   }
 }
 
@@ -85,7 +92,7 @@ struct Slots {
   static constexpr int kSlots = sizeof...(kCodings);
   static constexpr Dtype kNarrowestState = kNarrowest;
   static constexpr Traversal kSparse = Traversal::kDense;  // It takes no sparse gradient.
-  static constexpr bool kHasMemo = false;
+  static constexpr bool kHasMemo = false, kMayBeCautious = false;
   // An update follows a measure, and an absorb follows an emit.
   static constexpr SweepKind kFirstSweep = SweepKind::kUpdate;
 

@@ -17,6 +17,7 @@ namespace gpuopt::formulas {
 
 struct Sgd : Slots<Dtype::kFloat32> {
   static constexpr const char* kName = "Sgd";
+  static constexpr bool kMayBeCautious = true;  // As Muon's absorb.
   static constexpr Traversal kSparse = Traversal::kTouchedRows;
   struct Numbers {};
   template <class T>
@@ -182,6 +183,7 @@ struct AdamCoefficients {
 
 struct Adam : Slots<Dtype::kUint8, kSigned, kNonNegative>, AdamCoefficients {
   static constexpr const char* kName = "Adam";
+  static constexpr bool kMayBeCautious = true;
   static constexpr Traversal kSparse = Traversal::kTouchedRows;
 
   template <class T>
@@ -197,6 +199,7 @@ struct Adam : Slots<Dtype::kUint8, kSigned, kNonNegative>, AdamCoefficients {
 
 struct Amsgrad : Slots<Dtype::kBfloat16, kSigned, kNonNegative, kNonNegative>, AdamCoefficients {
   static constexpr const char* kName = "Amsgrad";
+  static constexpr bool kMayBeCautious = true;
 
   template <class T>
   static GPUOPT_INLINE T update(T g, State<T>& state, const Own<T>& c, Mode mode) {
@@ -210,6 +213,7 @@ struct Amsgrad : Slots<Dtype::kBfloat16, kSigned, kNonNegative, kNonNegative>, A
 
 struct Lion : Slots<Dtype::kUint8, kSigned> {
   static constexpr const char* kName = "Lion";
+  static constexpr bool kMayBeCautious = true;
   struct Numbers {
     double b1, b2;
   };

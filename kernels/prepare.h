@@ -101,7 +101,10 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
     for (int k = 0; k < kOwnCoefficients; ++k) out.float32.own[k] = float(c.own[k]);
   }
   out.key = step_key(row.seed, u32(i64(count)));
+  // Cautious decay follows the sign of a denormal too.
+  const bool cautious = (group.flags & Group::kCautiousDecay) && decay != 0;
   out.flags =
+      (cautious ? Prepared::kCautious | Prepared::kNeedsDenormals : 0u) |
       (c.l2 != 0 ? Prepared::kL2 : 0u) | (step.alternative ? Prepared::kAlternative : 0u) |
       (step.unusual_root ? Prepared::kUnusualRoot : 0u) |
       (step.needs_denormals || !(fabs(factor) >= 0x1p-126) ? Prepared::kNeedsDenormals : 0u);

@@ -138,7 +138,7 @@ struct Scalar {
 
 // One parameter group.
 struct Group {
-  enum : u32 { kMaximize = 1, kDecoupledDecay = 2 };
+  enum : u32 { kMaximize = 1, kDecoupledDecay = 2, kCautiousDecay = 4 };
 
   // A constant rate below zero stands for the one that comes as `prepare`'s last argument.
   Scalar lr, weight_decay;
@@ -170,9 +170,16 @@ struct Coefficients {
 
 // What prepare hands to update for one tensor.
 struct alignas(16) Prepared {
-  enum : u32 { kSkip = 1, kL2 = 2, kAlternative = 4, kNeedsDenormals = 8, kUnusualRoot = 16 };
+  enum : u32 {
+    kSkip = 1,
+    kL2 = 2,
+    kAlternative = 4,
+    kNeedsDenormals = 8,
+    kUnusualRoot = 16,
+    kCautious = 32
+  };
   // Without these flags a tensor can take a loop that has no code for them.
-  static constexpr u32 kUnusual = kL2 | kAlternative | kUnusualRoot;
+  static constexpr u32 kUnusual = kL2 | kAlternative | kUnusualRoot | kCautious;
 
   union {
     Coefficients<float> float32;

@@ -42,6 +42,7 @@ def pack_after_rate(rule: Rule, pack_scalar: Callable[[str, Number], bytes]) -> 
     numbers += [_ABSENT] * (table.MAX_NUMBERS - len(numbers))
     flags = GroupFlag.MAXIMIZE if rule.maximize else 0
     flags |= GroupFlag.DECOUPLED_DECAY if rule.decoupled_weight_decay else 0
+    flags |= GroupFlag.CAUTIOUS_DECAY if rule.cautious_weight_decay else 0
     end = table.GROUP_END.pack(formula_index.INDEX[rule.formula], flags)
     return b"".join([pack_scalar("weight_decay", rule.weight_decay), *numbers, end])
 

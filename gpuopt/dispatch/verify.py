@@ -25,7 +25,7 @@ from gpuopt.state.reading import slot_values
 
 class _Scratch(NamedTuple):
     shape: tuple[int, int]
-    group: int  # 0 has the usual options, and 1 the others.
+    group: int  # As `rules_for_every_loop` lists them.
     step: int  # Early and later counts, since a rule may change with them.
     weight_offset: int = 0
     grad_offset: int = 0
@@ -37,6 +37,7 @@ _TENSORS = (
     _Scratch((20, 128), 1, 3),  # The general loop, and its tail.
     _Scratch((49, 128), 1, 7, grad_offset=1),
     _Scratch((3, 160), 0, 7, weight_offset=3),
+    _Scratch((13, 128), 2, 5),
 )
 _SPARSE_ENTRIES = 7
 _IDLE_COLUMN = 5  # No gradient, and squares that have decayed to denormals.

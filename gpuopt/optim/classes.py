@@ -205,9 +205,11 @@ class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
         fused: bool | None = None,
         decoupled_weight_decay: bool = True,
         eps_inside_sqrt: bool = False,
+        cautious_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
-        super().__init__(params, **groups.named_arguments(locals()), **options)
+        betas = rules.Adam(betas=betas).betas
+        FusedOptimizer.__init__(self, params, groups.named_arguments(locals()), **options)
 
 
 class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
@@ -244,6 +246,8 @@ class Lion(FusedOptimizer):
         betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.99),
         weight_decay: float = 0,
         maximize: bool = False,
+        *,
+        cautious_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)

@@ -32,6 +32,8 @@ def _plain(value: Any) -> Any:
 
 def _described(rule: Rule) -> dict[str, Any]:
     values = {field.name: _plain(getattr(rule, field.name)) for field in dataclasses.fields(rule)}
+    if not rule.cautious_weight_decay:  # Earlier releases have no such argument.
+        values.pop("cautious_weight_decay", None)
     return {"rule": type(rule).__name__, "hyperparameters": values}
 
 

@@ -17,7 +17,12 @@ Values: TypeAlias = NDArray[Any]
 StateValues: TypeAlias = dict[str, Any]
 
 # The flags that torch lacks, but for decoupled decay in some of its rules.
-TEXTBOOK_FLAGS = ("eps_inside_sqrt", "lr_in_momentum", "decoupled_weight_decay")
+TEXTBOOK_FLAGS = (
+    "eps_inside_sqrt",
+    "lr_in_momentum",
+    "decoupled_weight_decay",
+    "cautious_weight_decay",
+)
 
 
 class Traversal(enum.IntEnum):
@@ -80,6 +85,7 @@ class Formula:
     sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
     memo: str | None = None  # The key of one more number that it keeps for each tensor, from 1.
     first_sweep: SweepKind = SweepKind.UPDATE  # An update follows a measure, an absorb an emit.
+    may_be_cautious: bool = False  # Whether its kernels have code for cautious decay.
 
     def __repr__(self) -> str:
         return self.name
@@ -144,7 +150,7 @@ def check_same_variant(own: Mapping[str, Any], saved: Mapping[str, Any]) -> None
     """Refuses the hyperparameters of a checkpoint whose state follows another formula."""
     for name in ("amsgrad", "centered", "nesterov", *TEXTBOOK_FLAGS):
         theirs, ours = saved.get(name) or False, own.get(name) or False
-        moot = name == "decoupled_weight_decay" and not is_set(saved.get("weight_decay", 0))
+        moot = name.endswith("weight_decay") and not is_set(saved.get("weight_decay", 0))
         if theirs != ours and not moot:
             raise ValueError(
                 f"the checkpoint has {name}={theirs!r}, but this optimizer has {name}={ours!r}"
@@ -179,6 +185,7 @@ class Rule:
     weight_decay: Number
     maximize: bool
     decoupled_weight_decay: bool
+    cautious_weight_decay = False
 
     def __init_subclass__(cls) -> None:
         required = ("formulas", "examples", "numbers", "change")
@@ -208,6 +215,13 @@ class Rule:
     def change_of_rows(self, g: Values, state: StateValues, t: int) -> Any:
         """The same for the rows that a sparse gradient touches."""
         return self.change(g, state, t)
+
+    def decayed(self, w: Values, move: Values) -> Any:
+        """The weight after decoupled decay, in a step that goes against `move`."""
+        shrunk = w * (1 - self.lr * self.weight_decay)
+        if self.cautious_weight_decay:
+            return np.where(np.sign(move) * np.sign(w) < 0, w, shrunk)
+        return shrunk
 
     def terms(self, g: Values, w: Values, state: StateValues) -> list[Any]:
         """What a measure adds up over a tensor, before `change`.
@@ -268,7 +282,9 @@ class Rule:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        vars(self).update({field.name: saved[field.name] for field in fields(self)})
+        vars(self).update(
+            {field.name: saved.get(field.name, field.default) for field in fields(self)}
+        )
 
 
 def _identity(value: Any) -> Any:

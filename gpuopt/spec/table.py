@@ -82,6 +82,7 @@ class Group(ctypes.Structure):
 class GroupFlag(enum.IntEnum):
     MAXIMIZE = 1
     DECOUPLED_DECAY = 2
+    CAUTIOUS_DECAY = 4
 
 
 class Totals(ctypes.Structure):
@@ -121,6 +122,7 @@ class PreparedFlag(enum.IntEnum):
     ALTERNATIVE = 4
     NEEDS_DENORMALS = 8
     UNUSUAL_ROOT = 16
+    CAUTIOUS = 32
 
 
 ROW_BYTES, PREPARED_BYTES = ctypes.sizeof(Row), ctypes.sizeof(Prepared)

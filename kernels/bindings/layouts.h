@@ -50,9 +50,9 @@ inline nanobind::dict describe_layouts() {
   FLAG(kNormStage), FLAG(kMeasureStage), FLAG(kUpdateStage);
   FLAG(Field::kCount), FLAG(Field::kMemo), FLAG(Field::kMaster), FLAG(Field::kSlots),
       FLAG(Field::kScales);
-  FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay);
+  FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay), FLAG(Group::kCautiousDecay);
   FLAG(Prepared::kSkip), FLAG(Prepared::kL2), FLAG(Prepared::kAlternative);
-  FLAG(Prepared::kNeedsDenormals), FLAG(Prepared::kUnusualRoot);
+  FLAG(Prepared::kNeedsDenormals), FLAG(Prepared::kUnusualRoot), FLAG(Prepared::kCautious);
 #undef SIZE
 #undef OFFSET
 #undef FLAG

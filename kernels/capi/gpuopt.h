@@ -60,12 +60,13 @@ typedef enum {
 enum {
   GPUOPT_MAXIMIZE = 1,
   GPUOPT_DECOUPLED_WEIGHT_DECAY = 2,
-  GPUOPT_EPS_INSIDE_SQRT = 4,   /* Adagrad, RMSprop, Adam */
-  GPUOPT_NESTEROV = 8,          /* SGD */
-  GPUOPT_LR_IN_MOMENTUM = 16,   /* SGD */
-  GPUOPT_AMSGRAD_IN_PLACE = 32, /* Adam */
-  GPUOPT_AMSGRAD = 64,          /* Adam */
-  GPUOPT_CENTERED = 128         /* RMSprop */
+  GPUOPT_EPS_INSIDE_SQRT = 4,        /* Adagrad, RMSprop, Adam */
+  GPUOPT_NESTEROV = 8,               /* SGD */
+  GPUOPT_LR_IN_MOMENTUM = 16,        /* SGD */
+  GPUOPT_AMSGRAD_IN_PLACE = 32,      /* Adam */
+  GPUOPT_AMSGRAD = 64,               /* Adam */
+  GPUOPT_CENTERED = 128,             /* RMSprop */
+  GPUOPT_CAUTIOUS_WEIGHT_DECAY = 256 /* AdamW, Lion */
 };
 
 /* The hyperparameters of one group, with torch's names. Those of other rules must be zero. */

@@ -42,6 +42,8 @@ Group take_group(gpuopt_rule& r, const std::string& name) {
   Group group{scalar_of(r.lr_at, take(r.lr), "lr_at"), {take(r.weight_decay), 0, 0}, {}, 0, 0};
   if (flag(GPUOPT_MAXIMIZE)) group.flags |= Group::kMaximize;
   if (flag(GPUOPT_DECOUPLED_WEIGHT_DECAY)) group.flags |= Group::kDecoupledDecay;
+  if ((r.kind == GPUOPT_ADAMW || r.kind == GPUOPT_LION) && flag(GPUOPT_CAUTIOUS_WEIGHT_DECAY))
+    group.flags |= Group::kCautiousDecay;
   // The numbers are those of the formula's `Numbers` in formulas.h.
   const auto formula = [&](const char* formula_name, std::initializer_list<double> numbers) {
     group.formula = formula_named(formula_name);

@@ -34,11 +34,12 @@ def _apply(
         return rule.change(g, state, t)
     if rule.formula.measures:
         state["weight"] = w
-    elif rule.decoupled_weight_decay:
-        w = w * (1 - rule.lr * rule.weight_decay)
-    elif rule.weight_decay:
+    elif rule.weight_decay and not rule.decoupled_weight_decay:
         g = g + rule.weight_decay * w
-    return w - (rule.change_of_rows if sparse else rule.change)(g, state, t)
+    change = (rule.change_of_rows if sparse else rule.change)(g, state, t)
+    if rule.decoupled_weight_decay and not rule.formula.measures:
+        w = rule.decayed(w, state[rule.slots[0].key] if len(rule.slots) > 1 else change)
+    return w - change
 
 
 class FlatTensor:
@@ -130,7 +131,7 @@ class FlatTensor:
         drawn = encodings.draw(self._seed, step, indices, g)
         self._store_slot(slot, indices, state[slot.key], encodings.noise(drawn, 1))
         x = self._orthogonalized(rule, direction) if all(self._param.shape) else direction
-        w = self._load_weight(indices) * (1 - rule.lr * rule.weight_decay) - rule.lr * x
+        w = rule.decayed(self._load_weight(indices), x) - rule.lr * x
         drawn = self._draw_for_weight(step, indices, x)
         self._store_weight(indices, w, encodings.noise(drawn, 0))
 

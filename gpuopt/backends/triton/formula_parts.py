@@ -51,7 +51,14 @@ def apply(
     else:
         direction, state = UPDATE(g, state, c.own, alternative, V)
     if not V.emits:
-        direction = tl.fma(-c.rate, direction, w * c.shrink)
+        decayed = w * c.shrink
+        if V.may_be_cautious and not V.is_usual:
+            move = direction
+            if V.slots > 1:  # A first moment has the direction's sign, even where that underflows.
+                move = state[0]
+            opposed = tl.where(move > 0, w, tl.where(move < 0, -w, 0.0)) < 0
+            decayed = tl.where(opposed & ((c.flags & memory.CAUTIOUS) != 0), w, decayed)
+        direction = tl.fma(-c.rate, direction, decayed)
     return direction, state
 
 

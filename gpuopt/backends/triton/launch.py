@@ -83,6 +83,7 @@ class UpdateConstants(GradientConstants):
     update: Any
     emits: bool
     measures: bool
+    may_be_cautious: bool
     slots: int
     codings: int  # Two bits for each slot.
     has_moments: bool
@@ -130,6 +131,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         update=formulas.FORMULAS[variant.formula.name][1],
         emits=variant.formula.emits,
         measures=variant.formula.measures,
+        may_be_cautious=variant.formula.may_be_cautious,
         slots=len(slots),
         codings=sum(slot.coding << 2 * k for k, slot in enumerate(slots)),
         has_moments=variant.formula.has_moments,

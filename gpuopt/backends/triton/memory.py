@@ -36,9 +36,9 @@ TOTALS_BYTES = tl.constexpr(ctypes.sizeof(table.Totals))
 
 WRITTEN_ALIGNED, GRAD_ALIGNED = _flags(RowFlag.WRITTEN_ALIGNED, RowFlag.GRAD_ALIGNED)
 SPARSE, IN_FLOAT64, ABSORBS = _flags(RowFlag.SPARSE, RowFlag.FLOAT64, RowFlag.ABSORBS)
-MAXIMIZE, DECOUPLED_DECAY = _flags(GroupFlag.MAXIMIZE, GroupFlag.DECOUPLED_DECAY)
+MAXIMIZE, DECOUPLED_DECAY, CAUTIOUS_DECAY = _flags(*GroupFlag)
 SKIP, L2, ALTERNATIVE = _flags(PreparedFlag.SKIP, PreparedFlag.L2, PreparedFlag.ALTERNATIVE)
-(UNUSUAL_ROOT,) = _flags(PreparedFlag.UNUSUAL_ROOT)
+UNUSUAL_ROOT, CAUTIOUS = _flags(PreparedFlag.UNUSUAL_ROOT, PreparedFlag.CAUTIOUS)
 DENSE, EVERY_ROW = _flags(Traversal.DENSE, Traversal.EVERY_ROW)
 FLOAT64, INT32, INT64 = (tl.constexpr(table.dtype_code(d)) for d in ("float64", "int32", "int64"))
 

@@ -88,6 +88,7 @@ def prepare(
     write(out + PREPARED.key, tl.uint32, key, live)
     formula = tl.where(absorbs, 0, read(group + GROUP.formula, tl.int32))
     flags = tl.where(l2 != 0, memory.L2, 0) | skip
+    flags |= tl.where(((options & memory.CAUTIOUS_DECAY) != 0) & (decay != 0), memory.CAUTIOUS, 0)
     FORMULAS: tl.constexpr = P.formulas
     _prepare_formulas(FORMULAS, step, numbers, shrink, formula, flags, out, live)
 

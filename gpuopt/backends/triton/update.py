@@ -268,7 +268,9 @@ def update_dense(
             if V.has_usual:
                 USUAL: tl.constexpr = V.usual
                 TILE: tl.constexpr = USUAL.wide_tile
-                unusual = c.flags & (memory.L2 + memory.ALTERNATIVE + memory.UNUSUAL_ROOT)
+                unusual = c.flags & (
+                    memory.L2 + memory.ALTERNATIVE + memory.UNUSUAL_ROOT + memory.CAUTIOUS
+                )
                 usual_end = tl.where(unusual == 0, end, first)
                 first = _update_tiles(at, c, grad, first, usual_end, USUAL, TILE, TILE)
             first = _update_tiles(at, c, grad, first, end, V, WIDE, WIDE)

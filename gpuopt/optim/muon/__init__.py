@@ -54,6 +54,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         *,
         matrices: Literal["flattened", "stacked"] | None = None,
         fused: bool | None = None,
+        cautious_weight_decay: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
         defaults = groups.named_arguments(locals())
