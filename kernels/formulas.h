@@ -2,7 +2,7 @@
 //
 // A formula has:
 //   Slots<...>    its base, which declares its arrays of state
-//   Numbers       its hyperparameters, in the order of `numbers` in gpuopt/rules.py
+//   Numbers       its hyperparameters, in the order of `numbers` in gpuopt/rules/
 //   Own<T>        the coefficients that `prepare` hands to `update`
 //   prepare       runs once per tensor, in float64
 //   update        runs once per element: advances the state, and returns what `rate` multiplies

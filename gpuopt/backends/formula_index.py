@@ -19,7 +19,7 @@ def _in_native_order() -> list[Formula]:
         name for name in compiled | declared if compiled.get(name) != declared.get(name)
     ]:
         raise ImportError(
-            f"gpuopt/rules.py and kernels/formulas.h disagree on {', '.join(differing)}: "
+            f"gpuopt/rules/ and kernels/formulas.h disagree on {', '.join(differing)}: "
             "complete the rule, and rebuild"
         )
     return [rules.FORMULAS[name] for name in compiled]

@@ -1,4 +1,4 @@
-"""What a rule is made of. gpuopt/rules.py has the rules themselves."""
+"""What a rule is made of. gpuopt/rules/ has the rules themselves."""
 
 import enum
 import math
