@@ -7,15 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gpuopt.optim.distributed import meeting_device
 from gpuopt.optim.muon.matrices import Stack
 
 
 class Exchange:
-    """One wave's. `shards` lie by owner, and what is `received` lies by sender."""
+    """One wave's. `shards` lie by owner, and what is `received` lies by sender.
+
+    If the ranks meet on another device, `staging` has room there for those two, in that order.
+    """
 
     def __init__(self, group: Any, owned: Sequence[Sequence[Stack]]) -> None:
-        self._group, self._device_type = group, meeting_device(group)
+        self._group = group
         me = dist.get_rank(group)
         self._mine = owned[me]
 
@@ -25,16 +27,20 @@ class Exchange:
         self._to_owners = [size_on(me, stacks) for stacks in owned]
         self._from_ranks = [size_on(rank, self._mine) for rank in range(len(owned))]
 
-    def gather(self, shards: Tensor, received: Tensor, whole: Tensor) -> None:
-        self._all_to_all(received, shards, self._from_ranks, self._to_owners)
+    def gather(
+        self, shards: Tensor, received: Tensor, whole: Tensor, staging: Sequence[Tensor] = ()
+    ) -> None:
+        self._all_to_all(received, shards, self._from_ranks, self._to_owners, staging)
         if self._mine:
             parts, places = self._parts_and_places(received, whole)
             torch._foreach_copy_(places, parts)
 
-    def scatter(self, whole: Tensor, received: Tensor, shards: Tensor) -> None:
+    def scatter(
+        self, whole: Tensor, received: Tensor, shards: Tensor, staging: Sequence[Tensor] = ()
+    ) -> None:
         if self._mine:
             torch._foreach_copy_(*self._parts_and_places(received, whole))
-        self._all_to_all(shards, received, self._to_owners, self._from_ranks)
+        self._all_to_all(shards, received, self._to_owners, self._from_ranks, staging[::-1])
 
     def _parts_and_places(
         self, received: Tensor, whole: Tensor
@@ -49,10 +55,17 @@ class Exchange:
         parts = received.split([place.numel() for place in places])
         return [part.view_as(place) for part, place in zip(parts, places, strict=True)], places
 
-    def _all_to_all(self, into: Tensor, source: Tensor, taken: list[int], given: list[int]) -> None:
-        if self._device_type in (None, into.device.type):
-            dist.all_to_all_single(into, source, taken, given, self._group)
-        else:  # Offloaded weights.
-            arrived = torch.empty_like(into, device=self._device_type)
-            dist.all_to_all_single(arrived, source.to(arrived.device), taken, given, self._group)
+    def _all_to_all(
+        self,
+        into: Tensor,
+        source: Tensor,
+        taken: list[int],
+        given: list[int],
+        staging: Sequence[Tensor],
+    ) -> None:
+        if staging:
+            sent, arrived = staging
+            dist.all_to_all_single(arrived, sent.copy_(source), taken, given, self._group)
             into.copy_(arrived)
+        else:
+            dist.all_to_all_single(into, source, taken, given, self._group)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from gpuopt import arrays, rules
 from gpuopt.arrays import CPU, Device
+from gpuopt.arrays.torch import GPU_KIND
 from gpuopt.dispatch.request import Request, Wave
 from gpuopt.errors import Naming
-from gpuopt.optim.distributed import check_ranks_agree
+from gpuopt.optim.distributed import check_ranks_agree, meeting_device
 from gpuopt.optim.groups import given_name
 from gpuopt.optim.muon import iteration, waves
 from gpuopt.optim.muon.exchange import Exchange
@@ -45,6 +46,7 @@ class _Layout:
         self.venue = venue
         me = dist.get_rank(venue.group) if venue.group else 0
         self._exchange = Exchange(venue.group, owned) if venue.group else None
+        self._meets_on = meeting_device(venue.group) if venue.group else None
         self._batches = waves.batches_of(owned[me])
         self._owned = sum(stack.size for stack in owned[me])
         pieces, self._held = [], 0
@@ -58,8 +60,8 @@ class _Layout:
             self._held += stack.length * each
         self._pieces = b"".join(table.PIECE.pack(*piece) for piece in pieces if piece[2])
 
-    def regions(self) -> list[tuple[int, torch.dtype]]:
-        """The size and dtype of each part of the workspace."""
+    def regions(self) -> dict[Device, list[tuple[int, torch.dtype]]]:
+        """The size and dtype of each part of a device's workspace."""
         wide = self.venue.arithmetic
         narrow = iteration.dtype_for(self.venue.torch_device, wide)
         counts = [(r, (s.stop - s.start) // (r.rows * r.columns)) for r, s in self._batches]
@@ -70,9 +72,14 @@ class _Layout:
             (max([iteration.REHEARSAL_ELEMENTS, *spare]), narrow),
             (max((count * (r.rows + 1) for r, count in counts), default=0), wide),
         ]
-        return [*own, (self._held, wide), (self._owned, wide)] if self._exchange else own
+        in_transit = [(self._held, wide), (self._owned, wide)] if self._exchange else []
+        regions = {self.venue.device: own + in_transit}
+        if self._meets_on not in (None, self.venue.torch_device.type):  # Offloaded weights.
+            on_gpu = self._meets_on == "cuda"
+            regions[Device(GPU_KIND, torch.cuda.current_device()) if on_gpu else CPU] = in_transit
+        return regions
 
-    def in_workspace(self, regions: Sequence[Tensor]) -> Wave:
+    def in_workspace(self, regions: Sequence[Tensor], staging: Sequence[Tensor] = ()) -> Wave:
         directions, results, spare, norms, *in_transit = regions
         exchange = self._exchange
         shards, received = in_transit if exchange else (directions, results)
@@ -81,11 +88,11 @@ class _Layout:
             for gap in self._gaps:
                 shards[gap].zero_()
             if exchange:
-                exchange.gather(shards, received, directions)
+                exchange.gather(shards, received, directions, staging)
             for recipe, span in self._batches:
                 iteration.iterate(recipe, directions[span], results[span], spare, norms)
             if exchange:
-                exchange.scatter(results, received, shards)
+                exchange.scatter(results, received, shards, staging)
 
         absorbed = shards if exchange else results
         return Wave(self.venue.device, self._pieces, shards, absorbed, transform)
@@ -137,17 +144,18 @@ class MatrixStepper:
             self._waves, self._fingerprint = self._plan(request), fingerprint
         regions = [wave.regions() for wave in self._waves]
         needed: dict[Device, int] = {}
-        for wave, own in zip(self._waves, regions, strict=True):
-            device = wave.venue.device
-            needed[device] = max(needed.get(device, 0), sum(_padded_bytes(own)))
+        for by_device in regions:
+            for device, own in by_device.items():
+                needed[device] = max(needed.get(device, 0), sum(_padded_bytes(own)))
         workspaces = {device: self._workspace(device, size) for device, size in needed.items()}
         planned, rehearsed = [], set()
-        for wave, own in zip(self._waves, regions, strict=True):
-            _, _, spare, *_ = carved = _carve(workspaces[wave.venue.device], own)
+        for wave, by_device in zip(self._waves, regions, strict=True):
+            carved = [_carve(workspaces[device], own) for device, own in by_device.items()]
+            _, _, spare, *_ = carved[0]
             if wave.venue not in rehearsed and not _is_capturing(wave.venue.device):
                 iteration.rehearse(spare)
             rehearsed.add(wave.venue)
-            planned.append(wave.in_workspace(carved))
+            planned.append(wave.in_workspace(*carved))
         return planned
 
     def _workspace(self, device: Device, size: int) -> Tensor:
