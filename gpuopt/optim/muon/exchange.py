@@ -20,12 +20,8 @@ class Exchange:
         self._group = group
         me = dist.get_rank(group)
         self._mine = owned[me]
-
-        def size_on(rank: int, stacks: Sequence[Stack]) -> int:
-            return sum(stack.length * stack.matrix_size_on(rank) for stack in stacks)
-
-        self._to_owners = [size_on(me, stacks) for stacks in owned]
-        self._from_ranks = [size_on(rank, self._mine) for rank in range(len(owned))]
+        self._to_owners = [sum(stack.size_on(me) for stack in stacks) for stacks in owned]
+        self._from_ranks = [sum(s.size_on(rank) for s in self._mine) for rank in range(len(owned))]
 
     def gather(
         self, shards: Tensor, received: Tensor, whole: Tensor, staging: Sequence[Tensor] = ()

@@ -39,6 +39,9 @@ class Stack(NamedTuple):
             return rows * columns
         return self.cut.extents[rank] * (columns if self.cut.of_rows else rows)
 
+    def size_on(self, rank: int) -> int:
+        return self.length * self.matrix_size_on(rank)
+
 
 def _cut_of(param: Parameter, first_dim: int, columns: int) -> Cut | None:
     """Dimensions before `first_dim` only stack matrices, so a cut there leaves them whole."""
@@ -103,9 +106,8 @@ def stacks_of(position: int, param: Parameter, limit: int) -> list[Stack]:
     recipe = Recipe(rows, columns, rule.triples, rule.eps, factor)
     count, most = math.prod(param.view.shape[:first_dim]), max(1, limit // (rows * columns))
     if param.format.state == formats.EIGHT_BIT:  # A stack must begin with a block.
-        sizes = map(
-            Stack(0, 0, 1, recipe, cut).matrix_size_on, range(len(cut.extents) if cut else 1)
-        )
+        one = Stack(position, 0, 1, recipe, cut)
+        sizes = [one.size_on(rank) for rank in range(len(cut.extents) if cut else 1)]
         unit = formats.SCALE_BLOCK // math.gcd(formats.SCALE_BLOCK, *sizes)
         most = max(unit, most - most % unit)
     return [

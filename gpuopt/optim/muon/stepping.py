@@ -52,13 +52,13 @@ class _Layout:
         pieces, self._held = [], 0
         self._gaps: list[slice] = []
         for stack in (stack for stacks in owned for stack in stacks):
-            each = stack.matrix_size_on(me)
+            first, size = stack.first * stack.matrix_size_on(me), stack.size_on(me)
             if stack.position in idle:
-                self._gaps.append(slice(self._held, self._held + stack.length * each))
-            else:
-                pieces.append((stack.position, stack.first * each, stack.length * each, self._held))
-            self._held += stack.length * each
-        self._pieces = b"".join(table.PIECE.pack(*piece) for piece in pieces if piece[2])
+                self._gaps.append(slice(self._held, self._held + size))
+            elif size:
+                pieces.append(table.PIECE.pack(stack.position, first, size, self._held))
+            self._held += size
+        self._pieces = b"".join(pieces)
 
     def regions(self) -> dict[Device, list[tuple[int, torch.dtype]]]:
         """The size and dtype of each part of a device's workspace."""

@@ -2,17 +2,9 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from gpuopt.optim.muon.iteration import Recipe
 from gpuopt.optim.muon.matrices import Stack
-
-
-class Batch(NamedTuple):
-    """The owner's matrices of one recipe, and the elements that they take of the workspace."""
-
-    recipe: Recipe
-    elements: slice
 
 
 def deal(stacks: Sequence[Stack], ranks: int, limit: int) -> Iterator[list[list[Stack]]]:
@@ -25,7 +17,7 @@ def deal(stacks: Sequence[Stack], ranks: int, limit: int) -> Iterator[list[list[
     for stack in sorted(stacks, key=lambda s: (-s.recipe.rows * s.recipe.columns, s.recipe)):
         owner = loads.index(min(loads))
         # The first rank's shards are the largest, and with few rows it may hold them all.
-        shard = stack.length * stack.matrix_size_on(0)
+        shard = stack.size_on(0)
         is_full = loads[owner] and loads[owner] + stack.size > limit
         if is_full or sent + shard > 2 * max(limit, stack.size, *loads):
             yield owned
@@ -37,10 +29,11 @@ def deal(stacks: Sequence[Stack], ranks: int, limit: int) -> Iterator[list[list[
         yield owned
 
 
-def batches_of(stacks: Sequence[Stack]) -> list[Batch]:
+def batches_of(stacks: Sequence[Stack]) -> list[tuple[Recipe, slice]]:
+    """Each recipe of one owner's matrices, and the elements that they take of the workspace."""
     batches, start = [], 0
     for recipe, alike in itertools.groupby(stacks, key=lambda stack: stack.recipe):
         end = start + sum(stack.size for stack in alike)
-        batches.append(Batch(recipe, slice(start, end)))
+        batches.append((recipe, slice(start, end)))
         start = end
     return batches
