@@ -43,7 +43,7 @@ class Structure:
         return found
 
     def rebuild(self, leaves: list[Any]) -> Tree:
-        return _fill(self._outline, iter(leaves))
+        return self.rebuild_like(self._outline, leaves)
 
     def rebuild_like(self, prefix: Tree, leaves: list[Any]) -> Tree:
         """A tree of `leaves`. Where `prefix` has one node for a branch, so has it if they agree."""
@@ -112,12 +112,6 @@ def _collect(
             _collect(part, child, (*keys, key), covers, found)
 
 
-def _fill(outline: Outline, leaves: Iterator[Any]) -> Tree:
-    if isinstance(outline, dict):
-        return {key: _fill(child, leaves) for key, child in outline.items()}
-    return next(leaves) if outline is None else [_fill(child, leaves) for child in outline]
-
-
 def _fill_like(outline: Outline, prefix: Tree, leaves: Iterator[Any]) -> Tree:
     if outline is None:
         return next(leaves)
@@ -125,7 +119,7 @@ def _fill_like(outline: Outline, prefix: Tree, leaves: Iterator[Any]) -> Tree:
         own = [next(leaves) for _ in range(_size(outline))]
         if all(leaf is own[0] for leaf in own):
             return own[0] if own else prefix
-        return _fill(outline, iter(own))
+        return _fill_like(outline, outline, iter(own))
     if isinstance(outline, dict):
         return {key: _fill_like(child, prefix[key], leaves) for key, child in outline.items()}
     return [_fill_like(child, prefix[k], leaves) for k, child in enumerate(outline)]
