@@ -1,6 +1,7 @@
 """The front ends for NumPy, CuPy and DLPack arrays, which are updated in place."""
 
 import dataclasses
+import operator
 import os
 from collections.abc import Mapping
 from typing import Any, TypeAlias, Unpack
@@ -122,7 +123,10 @@ class State:
         return self.load_state_dict(rule, params, npz.read(path))
 
     def _assign(self, rule: Rules) -> Assignment:
-        self._assignment = Assignment.of(self.structure, rule, self._assignment)
+        """The last one serves again if the same rules stand in the same places."""
+        each = self.structure.spread(rule, "rules", rule_trees.is_leaf)
+        if not (self._assignment and all(map(operator.is_, each, self._assignment.each))):
+            self._assignment = Assignment(self.structure, each)
         return self._assignment
 
     def _entries_for(self, rules: Assignment) -> list[Entry]:

@@ -8,6 +8,7 @@ from typing import Any
 from gpuopt import arrays
 from gpuopt.arrays import Array
 from gpuopt.dispatch.captures import check_holds
+from gpuopt.optimizer.rule_trees import map_pairs
 from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.rule import Rule
 from gpuopt.state.entry import Entry
@@ -41,14 +42,11 @@ def keeping_array_numbers(
             )
         return ours
 
-    made: dict[tuple[int, int], Rule] = {}
-    for ours, theirs in zip(own, saved, strict=True):
-        if (id(ours), id(theirs)) not in made:
-            names = ours.__match_args__
-            fields = {n: kept(n, getattr(ours, n), getattr(theirs, n)) for n in names}
-            made[id(ours), id(theirs)] = dataclasses.replace(theirs, **fields)
-    rules = [made[id(ours), id(theirs)] for ours, theirs in zip(own, saved, strict=True)]
-    return rules, list(values.values())
+    def merged(ours: Rule, theirs: Rule) -> Rule:
+        fields = {n: kept(n, getattr(ours, n), getattr(theirs, n)) for n in ours.__match_args__}
+        return dataclasses.replace(theirs, **fields)
+
+    return map_pairs(merged, own, saved), list(values.values())
 
 
 def _kind(array: Array) -> object:

@@ -1,8 +1,7 @@
 """A rule for each parameter, from one rule or from a tree of them."""
 
 import dataclasses
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,7 +9,7 @@ from gpuopt.spec.rule import Rule, check_number, check_one_pass, distinct_rules
 from gpuopt.trees import Structure, Tree, is_branch
 
 
-def _is_leaf(node: Tree) -> bool:
+def is_leaf(node: Tree) -> bool:
     return not is_branch(node)
 
 
@@ -37,46 +36,41 @@ class Assignment:
         self.rules, self.group_of = distinct_rules(each)
         self.families = list(map([*map(family, self.rules)].__getitem__, self.group_of))
 
-    @classmethod
-    def of(
-        cls, structure: Structure, rules: Tree, last: "Assignment | None" = None
-    ) -> "Assignment":
-        """`last` serves again if the same rules stand in the same places."""
-        each = structure.spread(rules, "rules", _is_leaf)
-        if last and all(map(operator.is_, each, last.each)):
-            return last
-        return cls(structure, each)
 
-
-def _map_leaves(function: Callable[[Any], Any], tree: Tree) -> Tree:
-    structure = Structure(tree)
-    return structure.rebuild([*map(function, structure.leaves(tree, "rules"))])
+def map_pairs(
+    function: Callable[[Rule, Any], Rule], rules: Sequence[Rule], others: Sequence[Any]
+) -> list[Rule]:
+    """Calls it once for each pair of objects, so that parameters which share a rule still do."""
+    pairs = list(zip(rules, others, strict=True))
+    distinct = {(id(rule), id(other)): (rule, other) for rule, other in pairs}
+    made = {key: function(*pair) for key, pair in distinct.items()}
+    return [made[id(rule), id(other)] for rule, other in pairs]
 
 
 def rates_of(rules: Tree) -> Tree:
     """The one rate that all rules have, or else a tree of their rates."""
-    first, *others = (rule.lr for rule in Structure(rules).leaves(rules, "rules"))
+    structure = Structure(rules)
+    first, *others = rates = [rule.lr for rule in structure.leaves(rules, "rules")]
     if all(
         lr is first or (isinstance(lr, Real) and isinstance(first, Real) and lr == first)
         for lr in others
     ):
         return first
-    return _map_leaves(operator.attrgetter("lr"), rules)
+    return structure.rebuild(rates)
+
+
+def _with_rate(rule: Rule, lr: Any) -> Rule:
+    return dataclasses.replace(rule, lr=lr)
 
 
 def with_rates(rules: Tree, rates: Tree) -> Tree:
     if isinstance(rules, Rule):
-        return dataclasses.replace(rules, lr=rates)
+        return _with_rate(rules, rates)
     if not is_branch(rates) and is_branch(rates_of(rules)):
         raise ValueError(
             "the rules have different rates, which one number would erase: set lr to a tree of "
             "rates, nested like the rules"
         )
-    structure, made = Structure(rules), dict[tuple[int, int], Rule]()
-    pairs = list(
-        zip(structure.leaves(rules, "rules"), structure.spread(rates, "lr", _is_leaf), strict=True)
-    )
-    for rule, lr in pairs:
-        if (id(rule), id(lr)) not in made:
-            made[id(rule), id(lr)] = dataclasses.replace(rule, lr=lr)
-    return structure.rebuild([made[id(rule), id(lr)] for rule, lr in pairs])
+    structure = Structure(rules)
+    each, rate_of_each = structure.leaves(rules, "rules"), structure.spread(rates, "lr", is_leaf)
+    return structure.rebuild(map_pairs(_with_rate, each, rate_of_each))
