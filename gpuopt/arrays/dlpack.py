@@ -37,9 +37,8 @@ def view_of(array: Array, *, writable: bool) -> Array:
             "an array is an immutable JAX array: use gpuopt.jax, which returns new parameters"
         )
     if not hasattr(array, "__dlpack__"):
-        if not writable and isinstance(
-            array, float | np.generic
-        ):  # Arithmetic on 0-d arrays gives these.
+        # Arithmetic on 0-d arrays gives these.
+        if not writable and isinstance(array, float | np.generic):
             return np.asarray(array)
         raise ArrayTypeError(f"an array is a {type(array).__name__}, not an array")
     exported = _Exported(array)
@@ -73,7 +72,4 @@ def view_of(array: Array, *, writable: bool) -> Array:
 def finish_work_on(views: list[Array]) -> None:
     """DLPack cannot make a producer's stream wait for ours, so the host waits."""
     for number in {view.device.id for view in views if not isinstance(view, np.ndarray)}:
-        import cupy
-
-        with cupy.cuda.Device(number):
-            cupy.cuda.get_current_stream().synchronize()
+        arrays.named("cupy").wait(arrays.Device(CUDA, number))
