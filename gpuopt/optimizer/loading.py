@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 from gpuopt import arrays
@@ -27,12 +26,11 @@ def keeping_array_numbers(
     def kept(name: str, ours: Any, theirs: Any) -> Any:
         if isinstance(ours, tuple):
             return tuple(kept(name, *pair) for pair in zip(ours, theirs, strict=True))
-        if (
-            isinstance(ours, Real)
-            or not hasattr(ours, "shape")
-            or not (is_captured or name == "lr")
-        ):
+        library = arrays.library_for(ours.__class__)
+        if not library or not (is_captured or name == "lr"):
             return theirs
+        if not library.view(ours).writable:
+            raise ValueError(f"{name} is a read-only array, but a load writes into it")
         if is_captured:
             check_holds(name, dtype_name_of(ours), theirs)
         if values.setdefault(id(ours), (ours, theirs))[1] != theirs:

@@ -253,6 +253,15 @@ def test_a_load_keeps_an_array_rate():
     assert rate == 0.5
 
 
+def test_a_load_into_a_read_only_rate_changes_nothing():
+    optimizer = gpuopt.Optimizer(rules.Adam(np.broadcast_to(0.5, ())), np.zeros(1))
+    saved = optimizer.state_dict()
+    optimizer.step(np.ones(1))
+    with pytest.raises(ValueError, match="lr is a read-only array"):
+        optimizer.load_state_dict(saved)
+    assert optimizer.state.entries[0]["step"] == 1
+
+
 def test_an_unknown_keyword_is_blamed_on_what_was_called():
     rule, w = rules.SGD(), np.ones(1)
     with pytest.raises(TypeError, match=r"^Optimizer\b.*'max_norm'"):
