@@ -188,25 +188,14 @@ def refuse_sharding(name: str) -> NoReturn:
     )
 
 
-def _is_spec(node: Tree) -> bool:
-    return isinstance(node, PartitionSpec)
-
-
 def _entry_specs(entries: Tree, param_specs: Tree) -> Tree:
-    def below(spec: PartitionSpec, entries: Tree) -> Tree:
-        return jax.tree.map(lambda buffer: _buffer_spec(spec, buffer.ndim), entries)
-
-    return jax.tree.map(below, param_specs, entries, is_leaf=_is_spec)
+    specs = jax.tree.broadcast(param_specs, entries)
+    return jax.tree.map(lambda spec, buffer: _buffer_spec(spec, buffer.ndim), specs, entries)
 
 
 def _packed_specs(packed: Packed, param_specs: Tree) -> Packed:
-    spec_of_each = jax.tree.map(
-        lambda spec, below: jax.tree.map(lambda _: spec, below),
-        param_specs,
-        packed.structure.unflatten(range(len(packed.places))),
-        is_leaf=_is_spec,
-    )
-    pairs = jax.tree.leaves_with_path(spec_of_each, _is_spec)
+    like_params = packed.structure.unflatten(range(len(packed.places)))
+    pairs = jax.tree.leaves_with_path(jax.tree.broadcast(param_specs, like_params))
     for (path, spec), places in zip(pairs, packed.places, strict=True):
         if places and _splits(spec):
             refuse_sharding(f"params{jax.tree_util.keystr(path)}")
