@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpuopt.backends.settings import pack_after_rate
-from gpuopt.jax.packing import Place
+from gpuopt.jax.packing import Entry, Place
 from gpuopt.options import Options
 from gpuopt.spec import table
 from gpuopt.spec.rule import FLOAT32_SLACK, Number, Rule, distinct_rules, is_schedule
+from gpuopt.spec.state import StateArray
 
 try:
     from gpuopt import _xla
@@ -38,7 +39,7 @@ class Leaf(NamedTuple):
     rule: Rule
     grad: jax.Array
     written: list[jax.Array | Place]  # The weights, then the state,
-    fields: list[int]  # whose arrays are these fields of a row.
+    declared: list[StateArray]  # which is these arrays.
 
 
 def _calls(items: Sequence[Item]) -> Iterator[Sequence[Item]]:
@@ -114,8 +115,8 @@ def update(
     counts: jax.Array,
     flat: dict[str, jax.Array],
     leaves: Sequence[Leaf],
-) -> tuple[jax.Array, dict[str, jax.Array], list[list[jax.Array | Place]]]:
-    """The new counts, the new flat arrays of packed state, and each leaf's new `written`."""
+) -> tuple[jax.Array, dict[str, jax.Array], list[tuple[Any, Entry]]]:
+    """The new counts and flat arrays of packed state, and each leaf's new weights and entry."""
     rules, group_of = distinct_rules([leaf.rule for leaf in leaves])
     groups, updated = [_Group(rule, steps_taken) for rule in rules], []
     for part in _calls(list(zip(leaves, group_of, strict=True))):
@@ -130,11 +131,10 @@ def update(
             input_output_aliases={len(read) + k: 1 + k for k in range(len(aliased))},
             vmap_method="sequential",
         )
-        layout = [
-            number
-            for leaf, group in part
-            for number in (leaf.position, used.index(group), len(leaf.fields), *leaf.fields)
-        ]
+        layout = []
+        for leaf, group in part:
+            fields = [array.field for array in leaf.declared]
+            layout += [leaf.position, used.index(group), len(fields), *fields]
         _, *results = call(
             *read,
             *aliased,
@@ -149,5 +149,6 @@ def update(
             old if isinstance(old, Place) else results[k]
             for old, (k, _) in zip(written, places, strict=True)
         )
-        updated += [[next(remaining) for _ in leaf.written] for leaf, _ in part]
+        for leaf, _ in part:
+            updated.append((next(remaining), {a.key: next(remaining) for a in leaf.declared}))
     return counts, flat, updated

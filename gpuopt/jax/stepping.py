@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.jax import calls
 from gpuopt.jax.norm import global_norm, varying_axes
-from gpuopt.jax.packing import Packed, Place
+from gpuopt.jax.packing import Entry, Packed, Place
 from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.jax.state import (
     ScheduledState,
@@ -34,7 +34,7 @@ from gpuopt.trees import Tree
 
 
 def _check_entry(
-    declared: list[StateArray], entry: dict[str, Any], param: jax.Array, format: Format
+    declared: list[StateArray], entry: Entry, param: jax.Array, format: Format
 ) -> None:
     found = {key: (array.dtype.name, array.shape) for key, array in entry.items()}
     needed = {array.key: (array.dtype, array.shape(param.shape, format)) for array in declared}
@@ -49,15 +49,8 @@ def _check_entry(
 
 
 def _leaf(
-    rule: Rule,
-    options: Options,
-    position: int,
-    name: str,
-    param: Any,
-    grad: Any,
-    entry: dict[str, Any],
-) -> tuple[calls.Leaf, list[str]]:
-    """One parameter's operands, and the keys of its state among them."""
+    options: Options, position: int, rule: Rule, name: str, param: Any, grad: Any, entry: Entry
+) -> calls.Leaf:
     if any(isinstance(array, Place) for array in entry.values()) and is_sharded(param):
         refuse_sharding(name)
     format = format_of(
@@ -79,8 +72,7 @@ def _leaf(
         )
     if missing := varying_axes(param) - varying_axes(grad):
         grad = jax.lax.pcast(grad, tuple(missing), to="varying")
-    keys, fields = [array.key for array in declared], [array.field for array in declared]
-    return calls.Leaf(position, rule, grad, [param, *(entry[key] for key in keys)], fields), keys
+    return calls.Leaf(position, rule, grad, [param, *(entry[a.key] for a in declared)], declared)
 
 
 def _spread_none(grad: Any, params: Tree) -> Any:
@@ -114,21 +106,11 @@ def step(
         entries = packed.entries(structure) if packed else structure.flatten_up_to(state.entries)
     except ValueError as error:
         raise ValueError(f"grads or state is not nested like params: {error}") from error
-    leaves, keys = [], []
-    for position, (name, grad) in enumerate(zip(names, gradients, strict=True)):
+    leaves, each = [], zip(rules, names, weights, gradients, entries, strict=True)
+    for position, (own_rule, name, param, grad, entry) in enumerate(each):
         if grad is not None:
             with Naming(name):
-                leaf, own_keys = _leaf(
-                    rules[position],
-                    chosen,
-                    position,
-                    name,
-                    weights[position],
-                    grad,
-                    entries[position],
-                )
-            leaves.append(leaf)
-            keys.append(own_keys)
+                leaves.append(_leaf(chosen, position, own_rule, name, param, grad, entry))
 
     norm = jnp.zeros((), state.grad_norm.dtype)
     if chosen.max_grad_norm:
@@ -138,15 +120,13 @@ def step(
         state = counting_steps(state)
     steps = steps_taken(state)
     counts, flat, updated = calls.update(chosen, norm, steps, state.counts, flat, leaves)
-    for leaf, own_keys, (weight, *buffers) in zip(leaves, keys, updated, strict=True):
-        weights[leaf.position] = weight
-        entries[leaf.position] = dict(zip(own_keys, buffers, strict=True))
+    for leaf, new in zip(leaves, updated, strict=True):
+        weights[leaf.position], entries[leaf.position] = new
+    nested = packed.replaced(structure, entries, flat) if packed else structure.unflatten(entries)
     is_taken = jnp.isfinite(norm)
     state = dataclasses.replace(
         state,
-        entries=packed.replaced(structure, entries, flat)
-        if packed
-        else structure.unflatten(entries),
+        entries=nested,
         counts=counts,
         grad_norm=norm,
         skipped_steps=state.skipped_steps + ~is_taken,
