@@ -46,18 +46,18 @@ def keep_tensor_numbers(
         is_plain = live._base is None and live.dtype in (torch.float32, torch.float64)
         if is_captured and not is_plain:
             check_holds(key, dtype_name_of(live), float(saved))
-        first = values.setdefault(live, saved) if is_captured or is_plain else None
-        if first is saved or (first is not None and float(first) == float(saved)):
-            return live
+        if is_captured or is_plain:
+            first = values.setdefault(live, saved)
+            if first is saved or float(first) == float(saved):
+                return live
         if is_captured:
             raise ValueError(
                 f"A captured graph reads one tensor as the {key} of several groups, which "
                 "differ in this checkpoint: give each group a tensor of its own"
             )
-        values[own := torch.empty_like(live, dtype=live.dtype if is_plain else torch.float64)] = (
-            saved
-        )
-        return own
+        replacement = torch.empty_like(live, dtype=live.dtype if is_plain else torch.float64)
+        values[replacement] = saved
+        return replacement
 
     for own, group in zip(own_groups, loaded, strict=True):
         for key in own.keys() & groups.field_names(groups.rule_type_of(rule_type, own)):
