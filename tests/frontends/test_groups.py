@@ -18,7 +18,7 @@ from tests.support.targets import CPU
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
-CLASSES = sorted({*gpuopt.optim.__all__} - {"FusedOptimizer", "muon_groups"})
+CLASSES = sorted({*gpuopt.optim.__all__} - {"EMA", "FusedOptimizer", "muon_groups"})
 TORCH_CLASSES = [n for n in torch.optim.__all__ if n[0].isupper() and n != "Optimizer"]
 each_class = pytest.mark.parametrize("name", CLASSES)
 each_layout = pytest.mark.parametrize(

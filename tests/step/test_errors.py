@@ -73,7 +73,7 @@ def test_whole_optimizer_keywords_are_refused_in_one_group(second):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*gpuopt.optim.__all__} - {"FusedOptimizer", "muon_groups"})
+    "name", sorted({*gpuopt.optim.__all__} - {"EMA", "FusedOptimizer", "muon_groups"})
 )
 def test_an_unknown_keyword_is_blamed_on_the_class_that_was_called(name):
     with pytest.raises(TypeError, match=rf"^{name}\(\) got an unexpected keyword argument 'clip'"):
