@@ -3,12 +3,13 @@
 import pytest
 import torch
 
-from tests.scripts import collectives, distributed, sharded_lamb, sharded_muon
+from tests.scripts import collectives, distributed, sharded_ema, sharded_lamb, sharded_muon
 from tests.support import ranks
 
 SCRIPTS = {
     collectives: collectives.CHECKS[2],
     distributed: distributed.GPU_CHECKS,
+    sharded_ema: sharded_ema.CHECKS[2][:2],
     sharded_lamb: sharded_lamb.CHECKS[2][:1],
     sharded_muon: sharded_muon.ON_A_LINE,
 }
