@@ -33,6 +33,10 @@ def keeping_array_numbers(
             raise ValueError(f"{name} is a read-only array, but a load writes into it")
         if is_captured:
             check_holds(name, dtype_name_of(ours), theirs)
+        elif "int" in dtype_name_of(ours) and theirs % 1:
+            raise ValueError(
+                f"{name} is an array of integers, which cannot hold the saved {theirs}"
+            )
         if values.setdefault(id(ours), (ours, theirs))[1] != theirs:
             several = "rates" if name == "lr" else "values"
             raise ValueError(

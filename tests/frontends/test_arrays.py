@@ -268,3 +268,11 @@ def test_an_unknown_keyword_is_blamed_on_what_was_called():
         gpuopt.Optimizer(rule, w, max_norm=1)
     with pytest.raises(TypeError, match=r"^gpuopt\.step\b.*'max_norm'"):
         gpuopt.step(rule, w, w, gpuopt.init(rule, w), max_norm=1)
+
+
+def test_a_load_does_not_truncate_a_rate_into_integers():
+    saved = gpuopt.Optimizer(gpuopt.rules.SGD(lr=0.1), np.ones(3)).state_dict()
+    optimizer = gpuopt.Optimizer(gpuopt.rules.SGD(lr=np.array(1)), np.ones(3))
+    with pytest.raises(ValueError, match="lr is an array of integers"):
+        optimizer.load_state_dict(saved)
+    assert optimizer.lr == 1
