@@ -100,8 +100,8 @@ template <class F, class U>
 GPUOPT_INLINE U code_of(Coding coding, F x, U magnitude, F inverse, U noise) {
   const F y = lanes::from_bits(magnitude) * inverse;
   const U sign = lanes::bits(x) & kSignBit;
-  if (coding ==
-      kFine)  // As below, but in bits 18 to 24. The subtraction takes off 2^12's exponent.
+  // As below, but in bits 18 to 24. The subtraction takes off 2^12's exponent.
+  if (coding == kFine)
     return (even_out_subnormals(y, 0x1p12f) - 0x45800000u + (noise >> 14)) << 6 | sign;
   // The code lies in bits 20 to 27, and the noise goes in below it.
   const U rounded = even_out_subnormals(y, 2.f) + (noise >> 12);

@@ -48,9 +48,8 @@ class DTensorLibrary(TorchLibrary):
 
     def spread_like(self, local: Array, param: Array, shape: Shape) -> Array:
         order = arrays.named("torch").view(local).memory_order()
-        if order is None or len(order) != len(
-            shape
-        ):  # Outside the mesh, shards are flat and empty.
+        # Outside the mesh, shards are flat and empty.
+        if order is None or len(order) != len(shape):
             order = tuple(range(len(shape)))
         strides = torch.empty_permuted(shape, order, device="meta").stride()
         spread = DTensor.from_local(

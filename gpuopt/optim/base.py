@@ -39,9 +39,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     ) -> None:
         given: Any = params
         carried: dict[str, Any] = {"max_grad_norm": self.default_max_grad_norm}
-        if isinstance(given, Iterable) and not isinstance(
-            given, torch.Tensor | set
-        ):  # torch objects.
+        # torch has its own errors for a lone tensor and for a set.
+        if isinstance(given, Iterable) and not isinstance(given, torch.Tensor | set):
             given = list(given)
             carried |= keywords.keywords_in(given)
         chosen = options_from(type(self).__name__, {**carried, **options})

@@ -59,9 +59,8 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     ) -> None:
         defaults = groups.named_arguments(locals())
         for key in ("matrices", "fused"):
-            if (
-                defaults[key] is None
-            ):  # Loaders look for every key of a group, and torch has neither.
+            # Loaders look for every key of a group, and torch has neither.
+            if defaults[key] is None:
                 del defaults[key]
         super().__init__(params, defaults, **options)
 
