@@ -51,12 +51,16 @@ template <class Formula>
 constexpr bool kEmits = Formula::kFirstSweep == SweepKind::kEmit;
 template <class Formula>
 constexpr bool kMeasures = Formula::kFirstSweep == SweepKind::kMeasure;
+template <class Formula>
+constexpr bool kIsFactored = Formula::kMeasured == Measured::kFactors;
 
 // Adds one element's terms to the sums of a formula that measures, and returns its direction.
 template <class Formula, class T>
 GPUOPT_INLINE T add_terms(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode,
                           T (&sums)[kMaxSums]) {
-  return Formula::update(g * c.grad_factor, w, state, c.own, mode, sums);
+  g = g * c.grad_factor;
+  if (Formula::kMeasured == Measured::kSamples && mode.l2) g = lanes::fma(c.l2, w, g);
+  return Formula::update(g, w, state, c.own, mode, sums);
 }
 
 // Advances the state, and returns the new weight, or the direction that an emit stores for it.
@@ -75,7 +79,7 @@ GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& 
     if (Formula::kMayBeCautious && mode.cautious) {
       // A first moment has the direction's sign, even where that underflows.
       const T move = Formula::kSlots > 1 ? state[0] : direction;
-      decayed = (move > 0 && w < 0) || (move < 0 && w > 0) ? w : decayed;
+      decayed = (move > 0 ? w : move < 0 ? -w : T{}) < 0 ? w : decayed;
     }
     return lanes::fma(-c.rate, direction, decayed);
   }
@@ -95,7 +99,11 @@ struct Slots {
   static constexpr bool kHasMemo = false, kMayBeCautious = false;
   // An update follows a measure, and an absorb follows an emit.
   static constexpr SweepKind kFirstSweep = SweepKind::kUpdate;
+  static constexpr Measured kMeasured = Measured::kSlots;
+  static constexpr int kFirstSlot = 0, kSums = kMaxSums;
 
+  // Whether its measure writes a slot.
+  static GPUOPT_INLINE bool stores(int, Mode) { return false; }
   static GPUOPT_CONSTEXPR Coding coding(int slot) {
     constexpr Coding codings[kMaxSlots] = {kCodings...};
     return codings[slot];
@@ -126,12 +134,13 @@ GPUOPT_INLINE double integer_power(double base, i64 exponent) {
 // One tensor's step, as `prepare` sees it.
 struct Step {
   const double count;  // From 1.
-  const bool sparse, in_float64;
+  const bool sparse, in_float64, is_decoupled;
   double rate;    // Starts as lr.
   double shrink;  // What the weight is multiplied by. Starts as decoupled decay has it.
   const double decay;
-  const Totals* const totals;    // Null until the measure has run.
-  double memo = 0;               // The number that the formula keeps for the tensor, if it has one.
+  const Totals* const totals;  // Null until the measure has run.
+  double memo = 0;             // The number that the formula keeps for the tensor, if it has one.
+  bool skips = false, counts = true;
   bool alternative = false;      // Reaches `update` in its Mode.
   bool needs_denormals = false;  // Whether taking them for zero could show.
   bool unusual_root = false;     // Whether epsilon is inside the root, or too small to hide them.

@@ -11,7 +11,9 @@
 // T is a float, a double or a vector of them. Include its arithmetic (namespace `lanes`) first.
 #pragma once
 
+#include "adafactor.h"
 #include "formula_parts.h"
+#include "prodigy.h"
 
 namespace gpuopt::formulas {
 
@@ -432,6 +434,7 @@ struct Muon : Slots<Dtype::kUint8, kFine> {
 // Sgd comes first: an absorb is its update.
 using Formulas =
     List<Sgd, Momentum, Adagrad, Adadelta, Rmsprop, RmspropMomentum, RmspropCentered,
-         RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam, Muon, Lamb>;
+         RmspropCenteredMomentum, Adam, Amsgrad, Lion, Adamax, Radam, Nadam, Muon, Lamb, Prodigy,
+         ProdigyMomentum, Adafactor, TransformersAdafactor, TransformersAdafactorMomentum>;
 
 }  // namespace gpuopt::formulas

@@ -5,6 +5,9 @@
 #include <limits>
 #include <stdexcept>
 
+#include "cpu/lanes.h"
+
+#include "factors.h"
 #include "traits.h"
 #include "traversal.h"
 
@@ -168,14 +171,6 @@ const char* check_state(const Tensor& t, i64 count) {
   return nullptr;
 }
 
-const char* check(const Tensor& t, i64 count) {
-  if (!is_float(real_part(t.weight.dtype))) return "it is not a floating-point array";
-  if (!is_writable(t.weight, t.weight.device, count)) return "it is null, misaligned or read-only";
-  if (count && !is_contiguous(t.weight) && !is_dense(t.weight, count)) return "it is not dense";
-  if (const char* problem = check_grad(t, count)) return problem;
-  return check_state(t, count);
-}
-
 Variant variant_of(const Tensor& t) {
   const Dtype weight = real_part(t.weight.dtype);
   const Dtype arithmetic = weight == Dtype::kFloat64 ? weight : Dtype::kFloat32;
@@ -190,11 +185,81 @@ Variant variant_of(const Tensor& t) {
           t.sparse ? traits.sparse : Traversal::kDense};
 }
 
+// A stack of matrices. A vector's are its elements.
+struct Stack {
+  i64 matrices = 1, height = 1, width = 1;
+
+  explicit Stack(const View& v) {
+    const int leading = v.ndim < 2 ? v.ndim : v.ndim - 2;
+    for (int d = 0; d < leading; ++d) matrices *= v.shape[d];
+    if (v.ndim >= 2) height = v.shape[leading], width = v.shape[leading + 1];
+  }
+};
+
+int statistics_count(const Tensor& t) {
+  const Measured measured = traits_of(t).measured;
+  return measured == Measured::kSlots                          ? 0
+         : measured == Measured::kFactors && t.weight.ndim < 2 ? 1
+                                                               : 2;
+}
+
+const char* check_statistics(const Tensor& t, i64 count) {
+  const Measured measured = traits_of(t).measured;
+  const bool is_factored = measured == Measured::kFactors;
+  const bool pairs = !is_factored && t.stride == 1;
+  const Stack stack(t.weight);
+  if (!is_float(t.weight.dtype) || !(pairs || count == 0 || is_contiguous(t.weight)))
+    return "it is complex or not contiguous";
+  if (is_factored && std::max({stack.matrices, stack.height, stack.width}) >= 1 << 30)
+    return "it has 2^30 or more rows, columns or matrices";
+  for (int k = 0; k < statistics_count(t); ++k) {
+    const View& v = t.arrays[kSlots + kStatistics + k];
+    const i64 size = is_factored ? stack.matrices * (k ? stack.width : stack.height)
+                                 : (count + t.stride - 1) / t.stride;
+    if (v.dtype != statistics_dtype(variant_of(t), measured))
+      return "its statistics have another dtype";
+    const bool fits = pairs ? pairs_with(v, t.weight, count)
+                            : element_count(v) == size && (size == 0 || is_contiguous(v));
+    if (!fits || !is_writable(v, t.weight.device, size))
+      return "its statistics have another shape, layout or device";
+  }
+  return nullptr;
+}
+
+const char* check(const Tensor& t, i64 count) {
+  if (!is_float(real_part(t.weight.dtype))) return "it is not a floating-point array";
+  if (!is_writable(t.weight, t.weight.device, count)) return "it is null, misaligned or read-only";
+  if (count && !is_contiguous(t.weight) && !is_dense(t.weight, count)) return "it is not dense";
+  if (const char* problem = check_grad(t, count)) return problem;
+  if (const char* problem = check_state(t, count)) return problem;
+  return traits_of(t).measured == Measured::kSlots ? nullptr : check_statistics(t, count);
+}
+
+void describe_factors(const Tensor& t, Row& row) {
+  const Stack stack(t.weight);
+  const Cut cut = t.cut ? *t.cut : Cut{stack.height, stack.width, {}, 0, {true, true}};
+  row.matrices = i32(stack.matrices), row.height = i32(stack.height), row.width = stack.width;
+  row.whole_height = i32(cut.whole_height), row.whole_width = i32(cut.whole_width);
+  row.means = cut.means;
+  for (int k = 0; k < 2; ++k) {
+    row.fresh[k] = cut.fresh[k] ? cut.fresh[k] : row.slots[kStatistics + k];
+    if (cut.leads[k]) row.flags |= Row::kLeadsRows << k;
+  }
+}
+
+i64 scratch_bytes_of(const Row& row) {
+  if (!stores_means(row)) return 0;
+  const i64 numbers = row.matrices + (column_blocks(row) ? Runs(row).count * row.width : 0);
+  return (numbers * (row.flags & Row::kFloat64 ? 8 : 4) + 15) / 16 * 16;
+}
+
 u32 alignment_flags(const Row& row, const Variant& v) {
   const i64 n = vector_elements(v);
   i64 slots = 0;
-  for (const i64 address : row.slots) slots |= address;
-  const bool written = is_multiple(row.weight, n * bytes_of(v.weight)) &&
+  for (int k = 0; k < v.slots; ++k) slots |= row.slots[k];
+  const bool samples = all_traits()[v.formula].measured != Measured::kSamples ||
+                       is_multiple(row.slots[kStatistics] | row.slots[kStatistics + 1], 16);
+  const bool written = samples && is_multiple(row.weight, n * bytes_of(v.weight)) &&
                        (!v.master || is_multiple(row.master, n * master_bytes(v))) &&
                        is_multiple(slots, n * bytes_of(v.state));
   return (written ? Row::kWrittenAligned : 0u) |
@@ -202,9 +267,22 @@ u32 alignment_flags(const Row& row, const Variant& v) {
 }
 
 // A measure's blocks follow from the tensor's size, so its sums depend on no other tensor.
-i64 blocks_of(SweepKind kind, const Row& row, i64 chunks) {
-  if (kind == SweepKind::kMeasure) return (row.size + kMeasuredElements - 1) / kMeasuredElements;
-  return kind == SweepKind::kNorm ? std::min({chunks, 64 + chunks / 16, kMaxNormBlocks}) : chunks;
+i64 blocks_of(SweepKind kind, const Variant& v, const Row& row, i64 chunks) {
+  switch (kind) {
+    case SweepKind::kNorm: return std::min({chunks, 64 + chunks / 16, kMaxNormBlocks});
+    case SweepKind::kMeasure: {
+      const bool samples = all_traits()[v.formula].measured == Measured::kSamples;
+      return ((samples ? samples_of(row) : row.size) + kMeasuredElements - 1) / kMeasuredElements;
+    }
+    case SweepKind::kFactor: {
+      const Runs runs(row);
+      return row.size ? (runs.count + runs.of_block - 1) / runs.of_block : 0;
+    }
+    case SweepKind::kTotalFactors:
+      return row.size && stores_means(row) ? row.matrices * (column_blocks(row) + 1) : 0;
+    case SweepKind::kKeepFactors: return row.means != 0;
+    default: return chunks;
+  }
 }
 
 // Over the table's last `row_count` rows.
@@ -214,10 +292,10 @@ Sweep& add_sweep(Table& table, SweepKind kind, i32 stage, const Variant& v, i32 
   table.starts.push_back(0);
   for (i32 r = first_row; r < first_row + row_count; ++r) {
     const i64 own = chunks_of(table.rows[r], v.traversal, table.chunk_size);
-    chunks += own, blocks += blocks_of(kind, table.rows[r], own);
+    chunks += own, blocks += blocks_of(kind, v, table.rows[r], own);
     table.starts.push_back(i32(blocks));
   }
-  if (chunks > std::numeric_limits<i32>::max())
+  if (std::max(chunks, blocks) > std::numeric_limits<i32>::max())
     throw std::length_error("one step takes fewer than 2^31 chunks or sparse rows");
   table.sweeps.push_back({kind, stage, v, first_row, row_count, first_start, i32(blocks), 0});
   return table.sweeps.back();
@@ -240,7 +318,7 @@ void Planner::begin() {
       std::remove_if(batches_.begin(), batches_.end(), [](Batch& b) { return b.rows.empty(); }),
       batches_.end());
   for (Batch& batch : batches_) batch.rows.clear();
-  batches_in_use_ = 0;
+  batches_in_use_ = scratch_bytes_ = 0;
   emitters_.clear();
   written_.clear();
   read_.clear();
@@ -297,6 +375,10 @@ const char* Planner::add(const Tensor& t, i32 id) {
     if (t.state == Dtype::kUint8)
       row.scales[k] = writes(t.arrays[kScales + k], element_count(t.arrays[kScales + k]));
   }
+  for (int k = kStatistics; k < kStatistics + statistics_count(t); ++k) {
+    const View& v = t.arrays[kSlots + k];
+    row.slots[k] = writes(v, element_count(v) * bytes_of(v.dtype));
+  }
   row.grad = t.grad.address;
   if (const i64 bytes = element_count(t.grad) * bytes_of(t.grad.dtype))
     read_.push_back({row.grad, row.grad + bytes, id});
@@ -312,6 +394,11 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
   row.count_dtype = t.arrays[kCount].dtype;
+  if (traits_of(t).measured == Measured::kSamples) row.width = t.stride;
+  if (traits_of(t).measured == Measured::kFactors) {
+    describe_factors(t, row);
+    row.scratch = scratch_bytes_, scratch_bytes_ += scratch_bytes_of(row);
+  }
   rows_for(t.weight.device, variant).push_back(row);
   if (traits_of(t).first_sweep == SweepKind::kEmit)
     emitters_.push_back({id, t.weight.device, variant, row});
@@ -415,8 +502,8 @@ void Planner::build(Table& table, i64 chunk_size) const {
   table.starts.clear();
   table.sweeps.clear();
   table.chunk_size = chunk_size;
-  table.tensor_count = table.norm_partials = 0;
-  i32 measured_blocks = 0;
+  table.tensor_count = table.norm_partials = table.measured_blocks = 0;
+  table.scratch_bytes = 0;
   for (const Batch& batch : batches_) {
     if (batch.rows.empty() || !(batch.device == table.device)) continue;
     const i32 count = i32(batch.rows.size());
@@ -427,10 +514,17 @@ void Planner::build(Table& table, i64 chunk_size) const {
     first.first_partial = table.norm_partials;
     table.norm_partials += first.block_count;
     const SweepKind kind = all_traits()[batch.variant.formula].first_sweep;
+    if (all_traits()[batch.variant.formula].measured == Measured::kFactors) {
+      add_sweep(table, SweepKind::kFactor, kPreviewStage, batch.variant, count);
+      add_sweep(table, SweepKind::kTotalFactors, kPreviewStage, batch.variant, count);
+      add_sweep(table, SweepKind::kKeepFactors, kMeasureStage, batch.variant, count);
+      const Row& last = batch.rows.back();
+      table.scratch_bytes = std::max(table.scratch_bytes, last.scratch + scratch_bytes_of(last));
+    }
     if (kind == SweepKind::kMeasure) {
       Sweep& measure = add_sweep(table, kind, kMeasureStage, batch.variant, count);
-      measure.first_partial = measured_blocks;
-      measured_blocks += measure.block_count;
+      measure.first_partial = table.measured_blocks;
+      table.measured_blocks += measure.block_count;
     }
     if (kind != SweepKind::kEmit)
       add_sweep(table, SweepKind::kUpdate, kUpdateStage, batch.variant, count);

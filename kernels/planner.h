@@ -37,6 +37,12 @@ enum Field {
   kFields = kScales + kMaxScaledSlots
 };
 
+// How ranks have cut a factored tensor's matrices. Statistics that they must sum go to `fresh`, and
+// only the rank that leads such a sum brings in the old value.
+struct Cut {
+  i64 whole_height, whole_width, fresh[2], means, leads[2];
+};
+
 struct Tensor {
   i32 formula = 0;
   Dtype state{};  // The format that the slots must have.
@@ -45,12 +51,14 @@ struct Tensor {
   i32 group = 0;
   u32 seed = 0;
   double norm_weight = 1;
+  i64 stride = 1;  // Of samples.
+  const Cut* cut = nullptr;
   View weight, grad, keys, arrays[kFields];
 };
 
 // A step runs its sweeps by rising stage, and the caller may work between two stages. The update
-// begins with `prepare`, and the measure with its preview. Emits and absorbs take later stages.
-constexpr i32 kNormStage = 0, kMeasureStage = 1, kUpdateStage = 2;
+// begins with `prepare`. Its preview comes before the factors. Emits and absorbs take later stages.
+constexpr i32 kNormStage = 0, kPreviewStage = 1, kMeasureStage = 2, kUpdateStage = 3;
 
 // One launch over a batch of rows. A block of a measure takes a run of one tensor's chunks, and
 // writes partial sums. Any other block takes a chunk.
@@ -77,6 +85,8 @@ struct Table {
   std::vector<Sweep> sweeps;
   i32 tensor_count = 0;
   i32 norm_partials = 0;
+  i32 measured_blocks = 0;
+  i64 scratch_bytes = 0;  // For factors.
   i64 chunk_size = 0;
   i64 revision = 0;  // Changes whenever the contents do.
 };
@@ -126,6 +136,7 @@ class Planner {
 
   std::vector<Batch> batches_;
   size_t batches_in_use_ = 0;
+  i64 scratch_bytes_ = 0;
   std::vector<Emitter> emitters_;  // By rising id.
   std::vector<Extent> written_, read_, last_written_, last_read_, sorted_;
   std::vector<i32> written_overlaps_, overlaps_;

@@ -51,6 +51,15 @@ struct PrepareFormula {
 
   template <class Formula>
   GPUOPT_INLINE void operator()(Formula) const {
+    if (Formula::kMeasured == Measured::kSamples && !step.totals) {
+      run<typename formulas::MeasureOf<Formula>::Type>();
+    } else {
+      run<Formula>();
+    }
+  }
+
+  template <class Formula>
+  GPUOPT_INLINE void run() const {
     const auto named = Formula::prepare(step, by_position<typename Formula::Numbers>(numbers));
     if constexpr (sizeof named >= sizeof(double)) memcpy(own, &named, sizeof named);
   }
@@ -65,7 +74,6 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   }
   const Group& group = reinterpret_cast<const Group*>(&settings + 1)[row.group];
   const double count = load_number(row.count, row.count_dtype) + 1;
-  if (!previews) store_number(row.count, row.count_dtype, count);
   const bool absorbs = row.flags & Row::kAbsorbs;  // Its emit has unscaled, clipped and signed.
 
   const double lr = group.lr.constant < 0 ? passed_rate : value_of(group.lr);
@@ -85,11 +93,21 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   const Totals* totals = settings.sums && !previews
                              ? reinterpret_cast<const Totals*>(settings.sums) + row.position
                              : nullptr;
-  formulas::Step step{
-      count, (row.flags & Row::kSparse) != 0, (row.flags & Row::kFloat64) != 0, lr, c.shrink, decay,
-      totals};
+  formulas::Step step{count,
+                      (row.flags & Row::kSparse) != 0,
+                      (row.flags & Row::kFloat64) != 0,
+                      decoupled,
+                      lr,
+                      c.shrink,
+                      decay,
+                      totals};
   if (row.memo) step.memo = load_number(row.memo, row.memo_dtype);
   formulas::Formulas::with(absorbs ? 0 : group.formula, PrepareFormula{step, numbers, c.own});
+  if (step.skips) {
+    out.flags = Prepared::kSkip;
+    return;
+  }
+  if (step.counts && !previews) store_number(row.count, row.count_dtype, count);
   if (row.memo && !previews) store_number(row.memo, row.memo_dtype, step.memo);
   c.rate = step.rate, c.shrink = step.shrink;
 

@@ -7,12 +7,14 @@
 #define GPUOPT_CONSTEXPR __host__ __device__ constexpr
 #define GPUOPT_UNROLL _Pragma("unroll")
 #define GPUOPT_NO_UNROLL _Pragma("unroll 1")
+#define GPUOPT_UNROLL_BY_4 _Pragma("unroll 4")
 #else
 // Always inlined, so the linker never picks an AVX-512 copy for a caller built without it.
 #define GPUOPT_INLINE inline __attribute__((always_inline))
 #define GPUOPT_CONSTEXPR GPUOPT_INLINE constexpr
 #define GPUOPT_UNROLL _Pragma("GCC unroll 16")
 #define GPUOPT_NO_UNROLL
+#define GPUOPT_UNROLL_BY_4
 #endif
 
 namespace gpuopt {
@@ -62,6 +64,16 @@ enum class SweepKind : i32 {
   kUpdate,
   kEmit,    // Advances the state, and writes the direction to a workspace.
   kAbsorb,  // Steps the weights along what a workspace holds.
+  kFactor,  // A measure of the gradient's squares by row and column. factors.h has these three.
+  kTotalFactors,
+  kKeepFactors,
+};
+
+// What a formula's measure reads beside the weight and the gradient.
+enum class Measured : i32 {
+  kSlots,
+  kSamples,  // Only its statistics, which it advances: one value for every `width`-th element.
+  kFactors,  // Its slots, and statistics that the factor sweep has advanced.
 };
 
 // What a slot's 8-bit codes mean. Fine codes are signed too.
@@ -69,8 +81,9 @@ enum Coding { kNonNegative, kSigned, kFine };
 
 constexpr int kMaxSlots = 4;
 constexpr int kMaxScaledSlots = 2;  // No formula with more slots accepts 8-bit state.
+constexpr int kStatistics = 2;      // The first of the two slots that no update writes.
 constexpr int kScaleBlock = 32;
-constexpr int kMaxNumbers = 6;
+constexpr int kMaxNumbers = 8;
 constexpr int kMaxSums = 5;
 constexpr int kMeasuredElements = 16384;  // By one block of a formula's measure.
 constexpr int kOwnCoefficients = 8;
@@ -98,6 +111,13 @@ GPUOPT_CONSTEXPR int master_bytes(Variant v) {
 
 GPUOPT_CONSTEXPR bool rounds_weight(Variant v) { return bytes_of(v.weight) == 2 && !v.master; }
 
+// Samples hold the weight exactly, and a sum that needs 16 bits.
+GPUOPT_CONSTEXPR Dtype statistics_dtype(Variant v, Measured measured) {
+  if (v.weight == Dtype::kFloat64) return v.weight;
+  const bool is_narrow = v.weight == Dtype::kBfloat16 && !v.master && v.state != Dtype::kFloat32;
+  return measured == Measured::kSamples && is_narrow ? v.weight : Dtype::kFloat32;
+}
+
 // Consecutive elements that a GPU thread takes: 16 bytes of the widest array.
 GPUOPT_CONSTEXPR int vector_elements(Variant v) {
   int widest = bytes_of(v.weight);
@@ -109,14 +129,22 @@ GPUOPT_CONSTEXPR int vector_elements(Variant v) {
 
 // One tensor. Addresses are integers, so the host can build rows for any device.
 struct Row {
-  enum : u32 { kWrittenAligned = 1, kGradAligned = 2, kSparse = 4, kFloat64 = 8, kAbsorbs = 16 };
+  enum : u32 {
+    kWrittenAligned = 1,
+    kGradAligned = 2,
+    kSparse = 4,
+    kFloat64 = 8,
+    kAbsorbs = 16,
+    kLeadsRows = 32,
+    kLeadsColumns = 64
+  };
 
   i64 weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots];
   i64 count;  // The step count.
   i64 memo;   // One more number, if the formula keeps one.
   i64 size;   // Real elements.
   // A sparse gradient: `entries` sorted keys, each (table row << 32 | row of `grad`), and the
-  // elements in a row.
+  // elements in a row. `width` is also that of a factored matrix, or the stride of samples.
   i64 keys, width;
   i32 entries;
   Dtype memo_dtype;
@@ -127,6 +155,12 @@ struct Row {
   Dtype count_dtype;
   i32 position;  // Among the step's tensors, and so of its Totals.
   i32 unused;
+  // Factored statistics: where this step's go, which is their slot unless ranks must sum them, and
+  // likewise the matrices' means.
+  i64 fresh[2], means;
+  i64 scratch;                    // Its offset in the table's.
+  i32 matrices, height;           // On this rank.
+  i32 whole_height, whole_width;  // Over all ranks.
 };
 
 // A number given as a constant, or by address where that is not zero.
@@ -187,6 +221,7 @@ struct alignas(16) Prepared {
   };
   u32 key;  // Seeds this step's stochastic rounding.
   u32 flags;
+  i64 scratch;  // The row's, which lies after the last Prepared. Only a preview sets it.
 
   // Picked by the argument's type.
   GPUOPT_INLINE const Coefficients<float>& coefficients(float) const { return float32; }

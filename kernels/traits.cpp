@@ -18,7 +18,8 @@ static std::vector<Traits> traits_of(formulas::List<F...>) {
            F::kNarrowestState,
            F::kSparse,
            F::kHasMemo,
-           F::kFirstSweep}...};
+           F::kFirstSweep,
+           F::kMeasured}...};
 }
 
 const std::vector<Traits>& all_traits() {

@@ -16,6 +16,7 @@ struct Traits {
   Traversal sparse;
   bool has_memo;
   SweepKind first_sweep;
+  Measured measured;
 };
 
 // In the order of `Formulas` in formulas.h.

@@ -27,6 +27,8 @@ GPUOPT_INLINE i64 chunks_of(const Row& row, Traversal traversal, i64 chunk_size)
   return traversal == Traversal::kEveryRow ? row.size / row.width : row.entries;
 }
 
+GPUOPT_INLINE i64 samples_of(const Row& row) { return (row.size + row.width - 1) / row.width; }
+
 // A table row and the keys [begin, end) whose gradients add up to its own.
 struct SparseRun {
   i64 row, begin, end;

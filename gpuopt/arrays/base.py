@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 from numpy.typing import NDArray
 
+from gpuopt.spec.rule import Dims
+
 Array: TypeAlias = Any
 Shape: TypeAlias = tuple[int, ...]
 
@@ -151,11 +153,13 @@ class Library(abc.ABC):
     def whole(self, array: Array) -> Array:
         return array
 
-    def local_like(self, value: Array, param: Array) -> Array:
-        """This rank's part of `value`, were it spread like `param`."""
+    def local_like(self, value: Array, param: Array, dims: Dims | None = None) -> Array:
+        """This rank's part of `value`, were it spread like `param`, or like those of its `dims`."""
         return value
 
-    def spread_like(self, local: Array, param: Array, shape: Shape) -> Array:
+    def spread_like(
+        self, local: Array, param: Array, shape: Shape, dims: Dims | None = None
+    ) -> Array:
         return local
 
     def shards(self, param: Array) -> tuple[int, dict[int, int]]:

@@ -1,14 +1,32 @@
 """DTensors: torch tensors spread over ranks. Kernels only ever see the local shard."""
 
 import math
+from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from gpuopt import arrays
 from gpuopt.arrays.base import Array, Shape, View
 from gpuopt.arrays.torch import TorchLibrary
 from gpuopt.errors import ArrayTypeError, ArrayValueError
+from gpuopt.spec.rule import Dims
+
+
+def _placements(param: Array, dims: Dims | None) -> tuple[Any, ...]:
+    """An array that lacks a dimension along which `param` is cut is whole on those ranks."""
+
+    def followed(placement: Any) -> Any:
+        if dims is None or placement.is_replicate():
+            return placement
+        if (dim := placement.dim % param.ndim) not in dims:
+            return Replicate()
+        strided = (
+            {"split_factor": placement.split_factor} if hasattr(placement, "split_factor") else {}
+        )
+        return type(placement)(dims.index(dim), **strided)
+
+    return tuple(map(followed, param.placements))
 
 
 class DTensorLibrary(TorchLibrary):
@@ -24,8 +42,8 @@ class DTensorLibrary(TorchLibrary):
     def whole(self, array: Array) -> Array:
         return array.to(array.device_mesh.device_type).full_tensor()
 
-    def local_like(self, value: Array, param: Array) -> Array:
-        mesh, placements = param.device_mesh, param.placements
+    def local_like(self, value: Array, param: Array, dims: Dims | None = None) -> Array:
+        mesh, placements = param.device_mesh, _placements(param, dims)
         if not isinstance(value, DTensor):
             # Every rank holds the whole value, so each cuts out its own part.
             whole = value if isinstance(value, torch.Tensor) else self._from_numpy(value)
@@ -46,7 +64,9 @@ class DTensorLibrary(TorchLibrary):
     def _from_numpy(self, value: Array) -> Array:
         return arrays.converted(value, arrays.named("torch"), value.dtype.name, arrays.CPU)
 
-    def spread_like(self, local: Array, param: Array, shape: Shape) -> Array:
+    def spread_like(
+        self, local: Array, param: Array, shape: Shape, dims: Dims | None = None
+    ) -> Array:
         order = arrays.named("torch").view(local).memory_order()
         # Outside the mesh, shards are flat and empty.
         if order is None or len(order) != len(shape):
@@ -56,7 +76,7 @@ class DTensorLibrary(TorchLibrary):
             # from_local would move an offloaded shard to the mesh's device, but leaves meta alone.
             torch.empty_like(local, device="meta"),
             param.device_mesh,
-            param.placements,
+            _placements(param, dims),
             shape=torch.Size(shape),
             stride=strides,
         )

@@ -8,7 +8,7 @@ from gpuopt import extension
 from gpuopt.arrays import CPU, Device, Library
 from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import SettingsPacker
-from gpuopt.spec.table import Variant
+from gpuopt.spec.table import PREVIEW_STAGE, UPDATE_STAGE, Variant
 
 
 def instruction_set() -> str:
@@ -37,7 +37,10 @@ class CpuEngine(Engine):
         return []
 
     def run(self, stage: int) -> None:
-        self._run(*self._arguments, stage)
+        self._run(*self._arguments, stage, stage)
+
+    def run_from_preview(self) -> None:
+        self._run(*self._arguments, PREVIEW_STAGE, UPDATE_STAGE)
 
 
 class CpuBackend(Backend):

@@ -5,11 +5,11 @@ from gpuopt.spec import formats, table
 from gpuopt.spec.rule import Formula
 
 
-def _traits(formula: Formula) -> tuple[list[int], int, int, bool, int]:
+def _traits(formula: Formula) -> tuple[object, ...]:
     narrowest = formats.storage_of(formats.narrowest_state(formula.slots))
     codings: list[int] = [slot.coding for slot in formula.slots]
-    has_memo = formula.memo is not None
-    return codings, table.dtype_code(narrowest), formula.sparse, has_memo, formula.first_sweep
+    sweeps = formula.first_sweep, formula.measured
+    return codings, table.dtype_code(narrowest), formula.sparse, formula.memo is not None, *sweeps
 
 
 def _in_native_order() -> list[Formula]:

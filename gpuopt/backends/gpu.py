@@ -17,6 +17,7 @@ from gpuopt.spec.table import (
     MEASURE_STAGE,
     NORM_STAGE,
     PREPARED_BYTES,
+    PREVIEW_STAGE,
     ROW_BYTES,
     UPDATE_STAGE,
     Sweep,
@@ -46,13 +47,19 @@ class TotalSums:
 
 
 @dataclass(frozen=True)
+class Factor:
+    kind: SweepKind
+    grad: str
+
+
+@dataclass(frozen=True)
 class Prepare:
     formulas: tuple[Formula, ...]  # Those in the table. Triton compiles no others.
     previews: bool = False  # Then it advances nothing.
 
 
 # A function on the GPU, with all that it is compiled for. A variant stands for its update.
-Kernel: TypeAlias = PartialNorms | TotalNorm | Measure | TotalSums | Prepare | Variant
+Kernel: TypeAlias = PartialNorms | TotalNorm | Measure | TotalSums | Factor | Prepare | Variant
 Arguments: TypeAlias = tuple[int, int, int, int, int]
 # Takes the number of blocks, the kernel's five integers and the stream. Its device is current.
 Launcher: TypeAlias = Callable[[int, Arguments, int], None]
@@ -80,6 +87,7 @@ class _Resident:
     row_count: int = 0
     tensor_count: int = 0  # The rows after these are pieces.
     norm_partials: int = 0
+    factor_bytes: int = 0
     formulas: tuple[Formula, ...] = ()
     variants: Sequence[Variant] = ()
     launches: dict[int, list[_Launch]] = field(default_factory=dict)  # The sweeps, by stage.
@@ -90,7 +98,7 @@ class _Resident:
 
     @property
     def partials(self) -> int:
-        return self.addresses["scratch"] + self.row_count * PREPARED_BYTES
+        return self.addresses["scratch"] + self.row_count * PREPARED_BYTES + self.factor_bytes
 
     def launch_of(self, sweep: Sweep, chunk_size: int) -> _Launch:
         rows, variant = self.addresses["rows"], sweep.variant
@@ -103,6 +111,10 @@ class _Resident:
             scratch = self.partials + sweep.first_partial * 8
         elif sweep.kind is SweepKind.MEASURE:
             kernel, last = Measure(variant), self.partials + sweep.first_partial * 8 * MAX_SUMS
+        elif sweep.kind is SweepKind.FACTOR:
+            kernel = Factor(sweep.kind, variant.grad)
+        elif sweep.kind > SweepKind.FACTOR:  # These read no gradient.
+            kernel = Factor(sweep.kind, "float64" if variant.grad == "float64" else "float32")
         arguments = rows + sweep.first_row * ROW_BYTES, starts, scratch, sweep.row_count, last
         return _Launch(kernel, sweep.block_count, arguments)
 
@@ -158,7 +170,8 @@ class GpuEngine(Engine):
 
     def _upload_table(self, resident: _Resident, table: Table) -> None:
         resident.revision = -1
-        blob, resident.row_count, resident.tensor_count, codes = table.binder.contents(table.number)
+        blob, *sizes, codes = table.binder.contents(table.number)
+        resident.row_count, resident.tensor_count, resident.factor_bytes = sizes
         sweeps = [_sweep(*own) for own in codes]
         # HIP counts a grid's threads in 32 bits. Only sparse rows can need so many blocks.
         most = 2**32 // (32 * self.backend.tuning.warps)
@@ -169,14 +182,17 @@ class GpuEngine(Engine):
         resident.variants = [*dict.fromkeys(s.variant for s in sweeps if s.stage != NORM_STAGE)]
         resident.norm_partials = sum(s.block_count for s in sweeps if s.stage == NORM_STAGE)
         self._upload(resident, "rows", blob)
-        measured = sum(s.block_count for s in sweeps if s.stage == MEASURE_STAGE) * MAX_SUMS
-        needed = resident.row_count * PREPARED_BYTES + max(resident.norm_partials, measured) * 8
+        measured = sum(s.block_count for s in sweeps if s.kind is SweepKind.MEASURE) * MAX_SUMS
+        needed = resident.row_count * PREPARED_BYTES + resident.factor_bytes
+        needed += max(resident.norm_partials, measured) * 8
         if needed > resident.scratch_bytes:
             scratch = self.library.empty((needed,), "uint8", self.device)
             resident.owners["scratch"], resident.scratch_bytes = scratch, needed
             resident.addresses["scratch"] = self.library.address(scratch)
         resident.launches = {}
         for sweep in sweeps:
+            if not sweep.block_count and sweep.kind >= SweepKind.FACTOR:
+                continue
             launch = resident.launch_of(sweep, table.chunk_size)
             resident.launches.setdefault(sweep.stage, []).append(launch)
         resident.revision = table.revision
@@ -188,11 +204,11 @@ class GpuEngine(Engine):
     def run(self, stage: int) -> None:
         resident, settings = self._resident, self._resident.addresses["settings"]
         with self.library.on(self.device):
-            if stage in (MEASURE_STAGE, UPDATE_STAGE):
-                self._prepare(previews=stage == MEASURE_STAGE)
+            if stage in (PREVIEW_STAGE, UPDATE_STAGE):
+                self._prepare(previews=stage == PREVIEW_STAGE)
             for launch in resident.launches.get(stage, ()):
                 self._launch(*launch)
-                if stage == MEASURE_STAGE:
+                if stage == MEASURE_STAGE and isinstance(launch.kernel, Measure):
                     rows, starts, _, row_count, partials = launch.arguments
                     self._launch(TotalSums(), row_count, (rows, starts, partials, settings, 0))
             if stage == NORM_STAGE:

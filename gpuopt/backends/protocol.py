@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpuopt.arrays import Array, Device, Library, Shape
 from gpuopt.spec.rule import Number
-from gpuopt.spec.table import Variant
+from gpuopt.spec.table import PREVIEW_STAGE, UPDATE_STAGE, Variant
 from gpuopt.state.parameter import Group, Parameter
 
 if TYPE_CHECKING:
@@ -23,6 +23,16 @@ class Table(NamedTuple):
     chunk_size: int
 
 
+class Cut(NamedTuple):
+    """How ranks have cut a factored tensor's matrices: `Cut` in kernels/planner.h."""
+
+    whole_height: int
+    whole_width: int
+    fresh: tuple[Array | None, Array | None]  # Where the rows and columns go, if ranks sum them,
+    means: Array
+    leads: tuple[bool, bool]  # and whether this rank brings in their old values.
+
+
 class Staged(NamedTuple):
     """A tensor for the backend that needs no table. Its arrays are dense, in `order`."""
 
@@ -35,6 +45,7 @@ class Staged(NamedTuple):
     written: dict[str, Array]  # "weight", "step" and the state.
     grad: Array
     keys: Array | None  # Of a sparse gradient.
+    cut: Cut | None
 
 
 @dataclass(slots=True)
@@ -75,6 +86,11 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def run(self, stage: int) -> None:
         """That of the norm writes this device's to `norm`. Later ones find the global one there."""
+
+    def run_from_preview(self) -> None:
+        """Up to the update, for a step that has nothing to do between these stages."""
+        for stage in range(PREVIEW_STAGE, UPDATE_STAGE + 1):
+            self.run(stage)
 
 
 class Backend(abc.ABC):

@@ -73,8 +73,9 @@ class SettingsPacker:
         ]
         passed = None
         for index, group in enumerate(settings.groups):
-            rate = self._scalar("lr", group.lr)
-            is_constant = self._by_address and not table.SCALAR.unpack(rate)[1]
+            uses_rate = group.rule.uses_rate
+            rate = self._scalar("lr", group.lr) if uses_rate else _ABSENT
+            is_constant = uses_rate and self._by_address and not table.SCALAR.unpack(rate)[1]
             if settings.capturing and is_constant:
                 raise RuntimeError(
                     f"Capturing a step needs lr as a tensor on {self._device}, or a graph would "

@@ -9,7 +9,7 @@ from typing import Any
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape, SparseRows, View
 from gpuopt.arrays.overlap import first_overlap, may_be_overwritten
-from gpuopt.backends.protocol import Staged
+from gpuopt.backends.protocol import Cut, Staged
 from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
 from gpuopt.spec import formats
 from gpuopt.state.entry import fit_entry
@@ -104,9 +104,11 @@ class Admitted:
         if grad_is_aliased or dtype != self.grad_view.dtype or not _lies_in(self.grad_view, order):
             self.grad = arrays.converted(self.grad, param.library, dtype, param.view.device, order)
 
-    def staged(self, position: int, group: int, seed: int, norm_weight: float) -> Staged:
+    def staged(
+        self, position: int, group: int, seed: int, norm_weight: float, cut: Cut | None
+    ) -> Staged:
         arrays = self.written, self.grad, self.keys
-        return Staged(self.param, position, group, seed, norm_weight, self.order, *arrays)
+        return Staged(self.param, position, group, seed, norm_weight, self.order, *arrays, cut)
 
     def write_back(self) -> None:
         for original, copy in self._write_backs:

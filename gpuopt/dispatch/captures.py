@@ -52,7 +52,8 @@ def check_holds(name: str, dtype: str, value: float) -> None:
 
 
 def _arrays_of(step: Step) -> list[Any]:
-    request, found = step.request, []
+    request = step.request
+    found = [*request.shared_sums.factors] if request.shared_sums else []
     for param, grad, entry in zip(request.params, request.grads, request.states, strict=True):
         if grad is not None:
             found += [param, *entry.values()]

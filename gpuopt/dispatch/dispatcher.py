@@ -66,7 +66,7 @@ class Dispatcher:
             verify.check(engine, variant, step.clips)
         if step.graph_memory:
             self.captures.keep(step)
-        self._last_norm = step.measure()
+        self._last_norm = step.measure_norm()
         # Only such a step waits to learn whether it is skipped.
         new_entries = step.plan.new_entries
         replaces = request.replaces_state or any(map(request.states.__getitem__, new_entries))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpuopt import arrays, extension
 from gpuopt.arrays import Device, Library
 from gpuopt.arrays.numpy import dtype_name
-from gpuopt.backends.protocol import Staged, Table
+from gpuopt.backends.protocol import Cut, Staged, Table
 from gpuopt.dispatch.admission import Admitted, stage_all
 from gpuopt.dispatch.request import Request, Wave
 from gpuopt.dispatch.templates import Template, binding_of
@@ -69,7 +69,7 @@ class Planner:
         admitted = self._admit(request, present)
         by_device: dict[Device, Any] = {}
         for i, tensor in admitted.items():
-            staged = tensor.staged(i, *_standing(request, i, tensor.param, seed))
+            staged = tensor.staged(i, *_standing(request, i, tensor.param, seed), request.cut_of(i))
             by_device.setdefault(tensor.param.view.device, []).append(staged)
         return Plan(by_device, admitted, _changed_entries(admitted), len(present))
 
@@ -100,7 +100,9 @@ class Planner:
     def _forget_if_stale(self, request: Request, seed: int) -> bool:
         """Bindings hold while nothing changes that decides a tensor's state or its row."""
         groups = [(g.rule.layout, g.state_dtype, g.master_weights) for g in request.groups]
-        if (current := (seed, request.shared_norm, groups, request.group_of)) == self._bound_for:
+        cuts = request.shared_sums and request.shared_sums.combine  # Equal only to itself.
+        current = seed, request.shared_norm, cuts, groups, request.group_of
+        if current == self._bound_for:
             return False
         self._read_groups(request)
         self.binder.forget()
@@ -162,6 +164,8 @@ class Planner:
             params, fitted_grads, states = list(request.params), list(grads), list(request.states)
             for i, tensor in admitted.items():
                 self._bind(i, tensor, _standing(request, i, tensor.param, seed))
+                if cut := request.cut_of(i):
+                    self.binder.cut(i, _numbers_of(cut, tensor.param.library))
                 params[i], states[i] = tensor.weight, tensor.written
                 fitted_grads[i] = tensor.grad if tensor.keys is None else (tensor.grad, tensor.keys)
             flagged = self.binder.read(params, fitted_grads, states)
@@ -203,6 +207,11 @@ class Planner:
 def _standing(request: Request, i: int, param: Parameter, seed: int) -> tuple[int, int, float]:
     """A tensor's group, its seed and its share of the squared norm."""
     return request.group_of[i], shard_seed(seed, param.shard), request.norm_share(i)
+
+
+def _numbers_of(cut: Cut, library: Library) -> list[int]:
+    addresses = [0 if x is None else library.address(x) for x in (*cut.fresh, cut.means)]
+    return [cut.whole_height, cut.whole_width, *addresses, *map(int, cut.leads)]
 
 
 def _changed_entries(admitted: dict[int, Admitted]) -> dict[int, Entry]:

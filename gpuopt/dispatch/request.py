@@ -1,10 +1,11 @@
 """What a front end asks of one step."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from gpuopt.arrays import Array, Device, Library
+from gpuopt.backends.protocol import Cut
 from gpuopt.spec.rule import Number
 from gpuopt.state.entry import Entry
 from gpuopt.state.parameter import Group, Parameter
@@ -19,6 +20,7 @@ class SharedNorm(NamedTuple):
     # Where a rank without gradients keeps its norm: the host would wait for a GPU's sum.
     library: Library
     device: Device
+    add_up: Callable[[Array], Array]  # Over the same ranks.
 
 
 class SharedSums(NamedTuple):
@@ -27,6 +29,9 @@ class SharedSums(NamedTuple):
     combine: Callable[[Array], None]  # In place, on the totals of all positions.
     library: Library
     device: Device  # Of the shards.
+    cuts: Mapping[int, Cut]  # By position, for factored statistics.
+    factors: Sequence[Array]  # What those point into.
+    combine_factors: Callable[[], None]
 
 
 class Wave(NamedTuple):
@@ -54,6 +59,8 @@ class Request:
     found_inf: Number = 0.0
     shared_norm: SharedNorm | None = None
     shared_sums: SharedSums | None = None
+    # For a rule with sums over all tensors. It takes each device's totals, and rewrites them.
+    after_measure: Callable[[Sequence[Array]], None] | None = None
     # For state of the whole optimizer. It takes the norm, and runs even if the step is skipped.
     after_write: Callable[[Array | None], None] | None = None
     # For the tensors whose formula emits. It does all that can fail, and writes nothing of theirs.
@@ -67,6 +74,9 @@ class Request:
 
     def norm_share(self, position: int) -> float:
         return self.shared_norm.weights[position] if self.shared_norm else 1.0
+
+    def cut_of(self, position: int) -> Cut | None:
+        return self.shared_sums.cuts.get(position) if self.shared_sums else None
 
     def parameters(self, positions: Iterable[int]) -> Iterator[tuple[int, int, Parameter]]:
         """Each position with the index of its group, and a close look at its parameter."""

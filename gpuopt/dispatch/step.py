@@ -1,4 +1,4 @@
-"""One step in three phases: making it checks everything, `measure` only reads, `write` writes."""
+"""One step in three phases: making it checks everything, then `measure_norm`, then `write`."""
 
 import math
 
@@ -10,7 +10,14 @@ from gpuopt.dispatch.planning import Planner
 from gpuopt.dispatch.request import Request
 from gpuopt.options import Options
 from gpuopt.spec.formats import EIGHT_BIT
-from gpuopt.spec.table import MEASURE_STAGE, NORM_STAGE, UPDATE_STAGE, Variant, stages_of_wave
+from gpuopt.spec.table import (
+    MEASURE_STAGE,
+    NORM_STAGE,
+    PREVIEW_STAGE,
+    UPDATE_STAGE,
+    Variant,
+    stages_of_wave,
+)
 from gpuopt.state.entry import replace_entry
 
 
@@ -86,19 +93,30 @@ class Step:
                 "differ: make them one stream"
             )
 
-    def measure(self) -> Array | None:
-        """Returns the gradients' norm, if the step clips."""
+    def measure_norm(self) -> Array | None:
+        """The gradients', if the step clips. This only reads."""
         for engine, other in self._crossings:
             other.wait(engine.device)
         self._norm = self._global_norm() if self.clips else None
-        if shared := self.request.shared_sums:
-            sums = self._known.sums_on(shared.library, shared.device, len(self.request.params))
-            shared.library.fill(sums, 0)  # A tensor without a gradient here adds nothing.
-            self._run(MEASURE_STAGE)
-            shared.combine(sums)
-        elif self._planner.needs_preview:
-            self._run(MEASURE_STAGE)
         return self._norm
+
+    def _measure_together(self) -> None:
+        """For sums that reach over several ranks, or over all tensors."""
+        request, shared = self.request, self.request.shared_sums
+        places = {device: engine.library for device, engine in self.engines.items()}
+        if shared:
+            places[shared.device] = shared.library
+        sums = {d: self._known.sums_on(own, d, len(request.params)) for d, own in places.items()}
+        for array in (*sums.values(), *(shared.factors if shared else ())):
+            arrays.library_of(array).fill(array, 0)  # A tensor without a gradient adds nothing.
+        self._run(PREVIEW_STAGE)
+        if shared:
+            shared.combine_factors()
+        self._run(MEASURE_STAGE)
+        if shared:
+            shared.combine(sums[shared.device])
+        if request.after_measure:
+            request.after_measure(list(sums.values()))
 
     def _run(self, stage: int) -> None:
         for engine in self.engines.values():
@@ -129,11 +147,17 @@ class Step:
         return lead.norm
 
     def write(self) -> None:
+        if is_shared := bool(self.request.shared_sums or self.request.after_measure):
+            self._measure_together()
         for position, entry in self.plan.new_entries.items():
             replace_entry(self.request.entry_of(position), entry)
         self._mark_written()
         try:
-            self._run(UPDATE_STAGE)
+            if is_shared or not self._planner.needs_preview:
+                self._run(UPDATE_STAGE)
+            else:
+                for engine in self.engines.values():
+                    engine.run_from_preview()
             for index, wave in enumerate(self.plan.waves):
                 emit, absorb = stages_of_wave(index)
                 if wave.pieces:

@@ -22,6 +22,7 @@ def binding_of(param: Parameter) -> tuple[Any, ...]:
         formula_index.INDEX[rule.formula],
         table.dtype_code(format.weight),
         table.dtype_code(format.state_storage),
+        param.stride,
         tuple((array.field, array.key, array.plain_key) for array in param.state_arrays),
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpuopt import rules
 from gpuopt.spec import formats
-from gpuopt.spec.rule import Formula, Rule, SweepKind, Traversal
+from gpuopt.spec.rule import Formula, Measured, Rule, Traversal
 from gpuopt.spec.table import Variant
 
 
@@ -27,17 +27,18 @@ def _with(rule: Rule, **changes: object) -> Rule:
 
 
 def rules_for_every_loop(variant: Variant) -> tuple[Rule, Rule, Rule]:
-    """With the usual options, for which some kernels have a loop, with the others, and cautious."""
+    """With the usual options, for which some kernels have a loop, with the others, and the rare."""
     rule = example_rule(variant.formula, variant.sparse)
     flags = [name for name in rule.unusual_flags if name in vars(rule)]
     usual = _with(rule, decoupled_weight_decay=True, **dict.fromkeys(flags, False))
     if variant.sparse:  # One loop serves both, and no decay is allowed.
         return usual, rule, usual
-    has_l2 = variant.formula.first_sweep is SweepKind.UPDATE
-    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": not has_l2}
+    penalty = {"weight_decay": 0.1, "decoupled_weight_decay": not variant.formula.takes_l2}
     in_place = {"amsgrad": "inplace"} if getattr(rule, "amsgrad", None) is False else {}
-    cautious = _with(usual, weight_decay=0.3, cautious_weight_decay=variant.formula.may_be_cautious)
-    return usual, _with(rule, **penalty, **in_place, **dict.fromkeys(flags, True)), cautious
+    rare = _with(usual, weight_decay=0.3, cautious_weight_decay=variant.formula.may_be_cautious)
+    if variant.formula.measured is Measured.SAMPLES:
+        vars(rare)["slice_p"] = 3
+    return usual, _with(rule, **penalty, **in_place, **dict.fromkeys(flags, True)), rare
 
 
 def all_variants() -> Iterator[Variant]:

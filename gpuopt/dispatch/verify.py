@@ -1,5 +1,7 @@
 """Holds one variant of a backend against the NumPy reference, on small scratch tensors."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +17,8 @@ from gpuopt.dispatch.step import Step
 from gpuopt.dispatch.variants import rules_for_every_loop
 from gpuopt.options import Options
 from gpuopt.spec import formats
-from gpuopt.spec.state import COUNT
+from gpuopt.spec.rule import Measured
+from gpuopt.spec.state import COUNT, StateArray
 from gpuopt.spec.table import PIECE, Variant
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry
@@ -24,7 +27,7 @@ from gpuopt.state.reading import slot_values
 
 
 class _Scratch(NamedTuple):
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     group: int  # As `rules_for_every_loop` lists them.
     step: int  # Early and later counts, since a rule may change with them.
     weight_offset: int = 0
@@ -39,8 +42,19 @@ _TENSORS = (
     _Scratch((3, 160), 0, 7, weight_offset=3),
     _Scratch((13, 128), 2, 5),
 )
+# Statistics take other paths for short, tall, narrow and odd matrices.
+_FACTORED = (
+    *(_Scratch((3, 6, 64), 0, 4, 0, offset) for offset in (0, 1)),
+    *(_Scratch((1, 32, 33), 1, 1, 0, offset) for offset in (0, 1)),
+    *(_Scratch((4, 32, 3, 3), 1, 2, 0, offset) for offset in (0, 1)),
+    _Scratch((8, 32, 3, 3), 1, 2, 1),
+    _Scratch((1, 96, 7), 0, 5),
+    _Scratch((330, 64), 0, 0),
+)
+_SAMPLED = (_Scratch((11, 128), 0, 0), _Scratch((25, 128), 2, 0))  # A first step keeps the weight.
 _SPARSE_ENTRIES = 7
 _IDLE_COLUMN = 5  # No gradient, and squares that have decayed to denormals.
+_STATISTICS = "a statistic"
 FORMAT_CLASSES = ("float64", "float32", "16-bit", "8-bit")
 _ARITHMETIC_TOLERANCE = {"float64": 1e-13, "float32": 4e-6}
 # Arithmetic that differs in its last bit can tip a stochastic rounding, but only rarely.
@@ -59,17 +73,34 @@ def _placed(values: NDArray[Any], offset: int, library: Library, device: Device)
     )
 
 
+def _set_idle(values: NDArray[Any], value: float) -> None:
+    values[..., _IDLE_COLUMN : _IDLE_COLUMN + 1] = value
+
+
+def _tensors_for(variant: Variant) -> tuple[_Scratch, ...]:
+    vector = [_Scratch((1100,), 0, 6)] * (variant.state != "uint8")  # It could hold no blocks.
+    further = {Measured.FACTORS: (*_FACTORED, *vector), Measured.SAMPLES: _SAMPLED}
+    return *_TENSORS, *further.get(variant.formula.measured, ())
+
+
+def _pretend_estimate(all_totals: Sequence[Array], kept: list[NDArray[Any]]) -> None:
+    """Prodigy's step between its sweeps, with numbers of its own."""
+    (totals,) = all_totals
+    kept.append(arrays.to_numpy(totals)[:, :2].copy())
+    arrays.assign(totals, np.broadcast_to([0.4, 2, 0.5, 1, 0, 0], tuple(totals.shape)))
+
+
 def _scratch_grad(
     variant: Variant,
     rng: np.random.Generator,
-    shape: tuple[int, int],
+    shape: tuple[int, ...],
     offset: int,
     library: Library,
     device: Device,
 ) -> Array:
     rows = _SPARSE_ENTRIES if variant.sparse else shape[0]
-    values = rng.standard_normal((rows, shape[1])).astype(formats.numpy_dtype(variant.grad))
-    values[:, _IDLE_COLUMN] = 0
+    values = rng.standard_normal((rows, *shape[1:])).astype(formats.numpy_dtype(variant.grad))
+    _set_idle(values, 0)
     placed = _placed(values, offset, library, device)
     if not variant.sparse:
         return placed
@@ -79,6 +110,11 @@ def _scratch_grad(
     return torch.sparse_coo_tensor(
         indices, placed, shape, device=placed.device, check_invariants=False
     )
+
+
+def _statistics_of(param: Parameter) -> list[StateArray]:
+    keys = [statistic.key for statistic in param.rule.statistics(len(param.shape))]
+    return [array for array in param.state_arrays if array.key in keys]
 
 
 def _one_step(
@@ -92,7 +128,7 @@ def _one_step(
     groups = [Group(own, own.lr, state_dtype, variant.master) for own in rules]
     params, grads = [], []
     entries: list[Entry] = []
-    for shape, group, count, weight_offset, grad_offset in _TENSORS:
+    for shape, group, count, weight_offset, grad_offset in _tensors_for(variant):
         weights = rng.standard_normal(shape).astype(formats.numpy_dtype(variant.weight))
         params.append(
             Parameter("scratch", _placed(weights, weight_offset, library, device), groups[group])
@@ -101,7 +137,9 @@ def _one_step(
         ranges = {slot.key: (-0.7, 0.7) if slot.signed else (1.0, 2.0) for slot in rule.slots}
         saved = {key: rng.uniform(*span, shape).astype(np.float32) for key, span in ranges.items()}
         for slot in rule.slots:
-            saved[slot.key][:, _IDLE_COLUMN] = 0 if slot.signed else 1e-40
+            _set_idle(saved[slot.key], 0 if slot.signed else 1e-40)
+        for array in _statistics_of(params[-1]):
+            saved[array.key] = rng.uniform(1, 2, params[-1].shapes_of(array)[0]).astype(np.float32)
         numbers = {array.key: 0.5 for array in params[-1].state_arrays if array.is_number}
         entries.append(fit_entry(params[-1], {**numbers, COUNT.key: count, **saved}))
         if variant.master:
@@ -111,7 +149,7 @@ def _one_step(
 
     request = Request(
         groups,
-        [tensor.group for tensor in _TENSORS],
+        [tensor.group for tensor in _tensors_for(variant)],
         [p.array for p in params],
         grads,
         entries,
@@ -124,9 +162,14 @@ def _one_step(
         wave = Wave(device, b"".join(pieces), params[0].array, None, lambda: None)
         request.waves_of = lambda _: [wave]
     options = Options(backend=backend, max_grad_norm=20.0 if clipping else None)
+    found: dict[str, list[NDArray[Any]]] = {}
+    if variant.formula.measured is Measured.SAMPLES:
+        request.after_measure = functools.partial(
+            _pretend_estimate, kept=found.setdefault("sums", [])
+        )
     step = Step(Planner(), Engines(), request, options)
-    norm = step.measure()
-    found: dict[str, list[NDArray[Any]]] = {"norm": [arrays.to_numpy(norm)]} if clipping else {}
+    if (norm := step.measure_norm()) is not None:
+        found["norm"] = [arrays.to_numpy(norm)]
     step.write()
 
     for param, entry in zip(params, entries, strict=True):
@@ -134,6 +177,8 @@ def _one_step(
         found.setdefault("weight", []).append(arrays.to_numpy(master.read_master(param, entry)))
         for slot in rule.slots:
             found.setdefault(slot.key, []).append(slot_values(param, entry, slot))
+        for array in _statistics_of(param):
+            found.setdefault(_STATISTICS, []).append(arrays.to_numpy(entry[array.key]))
     return {
         name: np.concatenate([x.reshape(-1).astype(np.float64) for x in parts])
         for name, parts in found.items()
@@ -142,9 +187,13 @@ def _one_step(
 
 def _relative_spacing(variant: Variant, name: str) -> float:
     """How far apart stored values are, where that is coarser than the arithmetic."""
-    if name in ("step", "norm") or (name == "weight" and variant.master):
+    if name in ("step", "norm", "sums") or (name == "weight" and variant.master):
         return 0
     dtype = variant.weight if name == "weight" else variant.state
+    if name == _STATISTICS:
+        dtype = formats.statistics_dtype(
+            variant.formula.measured, variant.weight, variant.state, variant.master
+        )
     return {"uint8": 2**-3, "bfloat16": 2**-7, "float16": 2**-10}.get(dtype, 0)
 
 

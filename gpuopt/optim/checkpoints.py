@@ -23,8 +23,10 @@ from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
-from gpuopt.spec.state import COUNT
-from gpuopt.state.entry import Entry, finish_loading, load_entry
+from gpuopt.spec.state import COUNT, Extent, StateArray
+from gpuopt.spec.table import STATISTICS, Field
+from gpuopt.state import master
+from gpuopt.state.entry import Entry, finish_loading, fit_array, load_entry
 from gpuopt.state.fetching import fetched, with_host_copies
 from gpuopt.state.parameter import Parameter
 from gpuopt.state.reading import has_slot, slot_values
@@ -165,7 +167,7 @@ def loaded_state(
 
 def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str, Any]:
     name, flags = rule_type.__name__, flags_torch_lacks(rule_type)
-    if not groups.torch_arguments(name):
+    if not (groups.torch_arguments(name) or rule_type.has_reference):
         raise ValueError(f"torch.optim has no {name} to export to")
     lacking = [f"{flag}=True" for flag in flags if saved.get(flag)]
     if saved.get("amsgrad") == "inplace":
@@ -183,24 +185,36 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
     return {k: v for k, v in saved.items() if k not in (DEFAULT_SEED, *KEYWORDS, *flags)}
 
 
+def _exported_statistic(param: Parameter, entry: Entry, array: StateArray, dtype: str) -> Any:
+    value = fit_array(param, array, entry, {}, copy=True)
+    if array.extent is not Extent.SAMPLE:
+        return value
+    if array.field > Field.SLOTS + STATISTICS and not entry.get("step"):  # No step has kept them.
+        value = master.read_master(param, entry)
+        value = value.flatten()[:: array.stride].clone() if array.stride > 1 else value
+    value = value.to(getattr(torch, dtype))
+    # Flat shards would not be those of any weight.
+    return value.flatten() if param.local is param.array else value
+
+
 def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> Entry:
     """Copies under torch's keys, in float32 or wider. `sparse_dims` is that of the gradient."""
     step = float(entry.get("step", 1))
-    if isinstance(param.rule, rules.SGD):
-        exported: Entry = {}
-        if step == 0:  # torch knows momentum's first step by the missing buffer.
-            return exported
-    elif isinstance(param.rule, rules.Muon):
-        exported = {}
-    elif isinstance(param.rule, rules.SparseAdam):
-        exported = {"step": int(step)}
-    else:
-        exported = {"step": torch.tensor(float(step), dtype=torch.float32, device="cpu")}
+    exported: Entry = {}
+    if isinstance(param.rule, rules.SGD) and step == 0:
+        return exported  # torch knows momentum's first step by the missing buffer.
+    if param.rule.exported_count == "int":
+        exported["step"] = int(step)
+    elif param.rule.exported_count:
+        exported["step"] = torch.tensor(step, dtype=torch.float32, device="cpu")
+    dtype = "float32" if param.view.dtype in formats.HALF_WIDTH else param.view.dtype
+    statistics = [statistic.key for statistic in param.rule.statistics(len(param.shape))]
     for array in param.state_arrays:
         if array.is_number and array is not COUNT:
             number = entry.get(array.key, array.first_value)
             exported[array.key] = torch.tensor(float(number), dtype=torch.float64, device="cpu")
-    dtype = "float32" if param.view.dtype in formats.HALF_WIDTH else param.view.dtype
+        elif array.key in statistics:
+            exported[array.key] = _exported_statistic(param, entry, array, dtype)
     # Momentum that is switched off keeps its buffer for when it resumes.
     for slot in dict.fromkeys((*param.rule.slots, *param.rule.optional_slots)):
         if has_slot(entry, slot):

@@ -33,7 +33,9 @@ def _mesh_of(param: torch.Tensor) -> Any:
 def _mesh_span(mesh: Any) -> _Span:
     ranks = frozenset(mesh.mesh.flatten().tolist())
     if dist.get_rank() not in ranks:
-        raise ValueError(f"max_grad_norm needs each parameter's mesh to include this rank: {mesh}")
+        raise ValueError(
+            f"A sum over ranks needs each parameter's mesh to include this rank: {mesh}"
+        )
     if len(ranks) == dist.get_world_size():
         return _Span(ranks, [dist.group.WORLD])
     return _Span(ranks, mesh.get_all_groups())
@@ -54,7 +56,7 @@ def _independent(spans: Sequence[_Span]) -> list[_Span]:
         for other in kept:
             if len(span.ranks & other.ranks) > 1:
                 raise ValueError(
-                    f"max_grad_norm cannot sum over both ranks {sorted(other.ranks)} and "
+                    f"One step cannot sum over both ranks {sorted(other.ranks)} and "
                     f"{sorted(span.ranks)}: pass a clip_group that contains every device mesh"
                 )
         kept.append(span)
@@ -114,14 +116,18 @@ def summed(values: torch.Tensor, group: Any, device_type: str | None) -> torch.T
     return values
 
 
+def _add_up(groups: Sequence[tuple[Any, str | None]], values: torch.Tensor) -> torch.Tensor:
+    for group, device_type in groups:
+        values = summed(values, group, device_type)
+    return values
+
+
 def _combine(groups: Sequence[tuple[Any, str | None]], norm: torch.Tensor, found_inf: Any) -> None:
     squares = norm.square()
     if isinstance(found_inf, torch.Tensor):  # One rank's overflow must make all of them skip.
         overflowed = arrays.library_of(found_inf).local(found_inf).reshape(()) != 0
         squares.masked_fill_(overflowed.to(squares.device), math.inf)
-    for group, device_type in groups:
-        squares = summed(squares, group, device_type)
-    norm.copy_(squares.sqrt_())
+    norm.copy_(_add_up(groups, squares).sqrt_())
 
 
 def check_clip_group(clip_group: Any) -> None:
@@ -140,9 +146,9 @@ def copyable(clip_group: Any) -> Any:
     raise TypeError("an optimizer whose clip_group is a process group cannot be copied or pickled")
 
 
-def _ask_for_clip_group() -> ValueError:
+def _ask_for_clip_group(user: str) -> ValueError:
     return ValueError(
-        "max_grad_norm needs clip_group, since this optimizer cannot tell whether it sees every "
+        f"{user} needs clip_group, since this optimizer cannot tell whether it sees every "
         "gradient. Pass clip_group='local' if it does (DDP, or tensor parallelism), or else "
         "'world' or the process group to sum over (ZeRO, pipeline stages)"
     )
@@ -156,7 +162,9 @@ def _holds_fsdp1_shards(params: Sequence[Any]) -> bool:
     return bool(managed) and all(p.ndim == 1 for p in managed)
 
 
-def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm | None:
+def shared_norm(
+    params: Sequence[torch.Tensor], clip_group: Any, user: str = "max_grad_norm"
+) -> SharedNorm | None:
     """Every rank adds its squares, a replica's divided by the number of copies."""
     meshes = [_mesh_of(param) for param in params]
     spans = _independent([_mesh_span(mesh) for mesh in dict.fromkeys(meshes) if mesh is not None])
@@ -164,7 +172,7 @@ def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm |
     plain_weight = 1 / mesh_ranks
     if clip_group is None:
         if mesh_ranks < dist.get_world_size():
-            raise _ask_for_clip_group()
+            raise _ask_for_clip_group(user)
     elif clip_group == "local":
         if _holds_fsdp1_shards(params):
             raise ValueError(
@@ -188,13 +196,14 @@ def shared_norm(params: Sequence[torch.Tensor], clip_group: Any) -> SharedNorm |
     ]
     groups = [(group, meeting_device(group)) for span in spans for group in span.groups]
     gpus = (arrays.Device(GPU_KIND, param.device.index) for param in params if param.is_cuda)
-    return SharedNorm(
-        weights, functools.partial(_combine, groups), arrays.named("torch"), next(gpus, arrays.CPU)
-    )
+    combine, add_up = (functools.partial(each, groups) for each in (_combine, _add_up))
+    return SharedNorm(weights, combine, arrays.named("torch"), next(gpus, arrays.CPU), add_up)
 
 
 class SharedNormCache:
-    def __init__(self) -> None:
+    def __init__(self, user: str = "max_grad_norm") -> None:
+        """`user` is what errors say needs the sum."""
+        self._user = user
         self._key: list[Any] = []
         self._plain: list[torch.Tensor] = []
         self._shared: SharedNorm | None = None
@@ -204,8 +213,8 @@ class SharedNormCache:
             return None
         key = [clip_group, dist.group.WORLD, *params]
         if len(key) != len(self._key) or not all(map(operator.is_, key, self._key)):
-            self._shared, self._key = shared_norm(params, clip_group), key
+            self._shared, self._key = shared_norm(params, clip_group, self._user), key
             self._plain = [p for p in params if _mesh_of(p) is None]
         if clip_group is None and any(p.requires_grad or p.grad is not None for p in self._plain):
-            raise _ask_for_clip_group()
+            raise _ask_for_clip_group(self._user)
         return self._shared

@@ -117,3 +117,10 @@ def load_in_place(
                 pairs.append((old[key], new[key]))
     for pair in pairs:
         _take_over_memory(*pair)
+
+
+def check_own_capture(state: torch.Tensor, whose: str) -> None:
+    """For state that torch's operators advance, which another library's capture cannot hold."""
+    library = arrays.named("torch")
+    if state.is_cuda and library.is_capturing(library.view(state).device):
+        library.check_capture_is_own(f"{whose} takes temporary memory")

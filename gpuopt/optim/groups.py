@@ -85,7 +85,11 @@ def read_group(rule_type: type[Rule], group: Mapping[str, Any]) -> Group:
 def check_new_group(rule_type: type[Rule], group: Mapping[str, Any]) -> None:
     """Reads tensors' values too, which waits for their device."""
     rule = read_group(rule_type, group).rule
-    for name, value in (rule.hyperparameters | {"lr": group["lr"]}).items():
+    if rule.uses_rate and group["lr"] is None and "relative_step" in group:
+        raise ValueError("relative_step=False needs an lr")
+    for name, value in (
+        rule.hyperparameters | {"lr": group["lr"] if rule.uses_rate else 0}
+    ).items():
         check_number(name, value)
         if isinstance(value, torch.Tensor) and not value.is_meta:
             check_number(name, value.item())

@@ -11,10 +11,10 @@ from torch.optim.optimizer import ParamsT, StateDict
 from gpuopt import arrays, rules
 from gpuopt.dispatch.request import Request
 from gpuopt.optim import groups
-from gpuopt.optim.base import FusedOptimizer
+from gpuopt.optim.graphs import check_own_capture
 from gpuopt.optim.recognition import check_same_rule
-from gpuopt.optim.tensor_sums import TensorSums
-from gpuopt.options import KeywordsButClipping, Options
+from gpuopt.optim.tensor_sums import WithTensorSums
+from gpuopt.options import KeywordsButClipping
 from gpuopt.state.parameter import Group
 
 
@@ -32,7 +32,7 @@ def _count_on(device: torch.device | str, count: float | Tensor) -> Tensor:
         )
 
 
-class Lamb(FusedOptimizer):
+class Lamb(WithTensorSums):
     """timm.optim.Lamb. As there, a group counts its steps in `group["step"]`."""
 
     rule_type = rules.Lamb
@@ -63,20 +63,9 @@ class Lamb(FusedOptimizer):
         limit: Any = {} if max_grad_norm is _DEFAULT_LIMIT else {"max_grad_norm": max_grad_norm}
         super().__init__(params, defaults, **limit, **options)
 
-    def _start_afresh(self, options: Options) -> None:
-        super()._start_afresh(options)
-        self._sums = TensorSums("Lamb")
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "options" in state:  # A copy, which has started afresh.
-            for group in self.param_groups:
-                self._sums.note(group)
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         param_group["step"] = _count_on("cpu", param_group.get("step", 0))
-        self._sums.note(param_group)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         with self.register_load_state_dict_pre_hook(_with_counts):
@@ -94,11 +83,9 @@ class Lamb(FusedOptimizer):
         return super()._read_groups()
 
     def _complete(self, request: Request) -> None:
-        request.shared_sums = self._sums.shared(self.param_groups, request.params, request.name_of)
-        if self.param_groups and (count := self.param_groups[0]["step"]).is_cuda:
-            library = arrays.library_of(count)
-            if library.is_capturing(library.view(count).device):
-                library.check_capture_is_own("Lamb, whose count takes temporary memory")
+        super()._complete(request)
+        if self.param_groups:
+            check_own_capture(self.param_groups[0]["step"], "Lamb, whose count")
         request.after_write = functools.partial(self._count_step, request.found_inf)
 
     def _count_step(self, found_inf: float | Tensor, norm: Tensor | None) -> None:

@@ -19,7 +19,7 @@ class WholeStepCheck:
         self._list = param_groups
         self._sizes = [len(group["params"]) or earlier[k] for k, group in enumerate(param_groups)]
 
-    def check(self, param_groups: Sequence[dict[str, Any]]) -> None:
+    def check(self, param_groups: Sequence[dict[str, Any]], user: str = "max_grad_norm") -> None:
         sizes = [len(group["params"]) for group in param_groups]
         if param_groups is self._list and sizes == self._sizes:
             return
@@ -29,7 +29,7 @@ class WholeStepCheck:
             is_hidden = set(map(id, param_groups)) < set(map(id, self._list))
         if is_hidden and 0 < sum(sizes) < sum(self._sizes):
             raise RuntimeError(
-                "max_grad_norm needs all groups in one step, but some have been set aside, as "
+                f"{user} needs all groups in one step, but some have been set aside, as "
                 "DeepSpeed's ZeRO does: use its gradient_clipping instead. To drop a group for "
                 "good, use `del optimizer.param_groups[index]`"
             )

@@ -16,8 +16,12 @@ from gpuopt.state.reading import has_slot
 _HINTS = {"maximize", "foreach", "fused", "capturable", "differentiable"}
 # Other libraries' names for a choice that torch and gpuopt do not offer.
 _BIAS_CORRECTION = ("bias_correction", "correct_bias")
-# The keys by which DeepSpeed's, apex's and timm's LAMB differ from Adam, whose state they share.
-_OF_LAMB = {"max_coeff", "grad_averaging", "trust_clip"}
+# The keys that give away other libraries' rules, some of which have Adam's state.
+_MARKS = {
+    **dict.fromkeys(("max_coeff", "grad_averaging", "trust_clip"), "LAMB"),
+    "d_numerator": "Prodigy",
+    "relative_step": "transformers' Adafactor",
+}
 
 
 @functools.cache
@@ -72,8 +76,11 @@ def check_same_rule(
         and (needed - keys or signature - _HINTS - own.keys())
         and _could_have_written(name, keys, entry)
     ]
-    if writers or keys & _OF_LAMB - own.keys():
-        theirs = max(writers, key=lambda name: len(_signatures()[name] - _HINTS), default="LAMB")
+    marked = [name for key, name in _MARKS.items() if key in keys and key not in own]
+    if writers or marked:
+        theirs = next(iter(marked), None) or max(
+            writers, key=lambda n: len(_signatures()[n] - _HINTS)
+        )
         raise ValueError(
             f"the checkpoint is of {theirs}, but this optimizer is {rule_type.__name__}"
         )

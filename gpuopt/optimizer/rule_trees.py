@@ -30,8 +30,9 @@ class Assignment:
                     f"the rule for params{path} must be an instance from gpuopt.rules, such as "
                     f"Adam(), not {rule!r}"
                 )
-            check_one_pass(rule)
-            check_number("lr", rule.lr)
+            if not rule.formula.is_factored:  # Its sums and its state are each tensor's own.
+                check_one_pass(rule)
+            check_number("lr", rule.lr if rule.uses_rate else 0)
             check_number("weight_decay", rule.weight_decay)
         self.rules, self.group_of = distinct_rules(each)
         self.families = list(map([*map(family, self.rules)].__getitem__, self.group_of))

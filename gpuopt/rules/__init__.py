@@ -12,6 +12,8 @@ from typing import Any, ClassVar, Literal, TypeAlias
 import numpy as np
 
 from gpuopt.errors import ArrayValueError
+from gpuopt.rules.adafactor import Adafactor, TransformersAdafactor
+from gpuopt.rules.prodigy import Prodigy
 from gpuopt.spec.rule import (
     Coding,
     Formula,
@@ -29,6 +31,7 @@ from gpuopt.spec.rule import (
 __all__ = [
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -37,10 +40,12 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rule",
     "SparseAdam",
+    "TransformersAdafactor",
 ]
 
 Kernel = int  # A rule that 0.1.0 pickled holds a cached number of this type.
@@ -82,6 +87,7 @@ class SGD(Rule):
     )
     accepts_sparse = True
     optional_slots = (_MOMENTUM, _VELOCITY)
+    exported_count = None
     needs_count = False
 
     def __post_init__(self) -> None:
@@ -341,6 +347,7 @@ class SparseAdam(Adam):
 
     examples = ({"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01},)
     accepts_sparse = True
+    exported_count = "int"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -521,6 +528,7 @@ class Lamb(Rule):
     formulas = (Formula("Lamb", (_EXP_AVG, _EXP_AVG_SQ), first_sweep=SweepKind.MEASURE),)
     examples = ({"lr": 0.3, "betas": (0.6, 0.8), "eps": 0.01, "weight_decay": 0.2, "step": 2},)
     unusual_flags = ("caution",)
+    has_reference, exported_count = True, None
     maximize = False
     decoupled_weight_decay = True  # Neither kind of its decay passes through the moments.
 
@@ -540,10 +548,6 @@ class Lamb(Rule):
             "flags": sum(getattr(self, name) << k for k, name in enumerate(_LAMB_FLAGS)),
         }
 
-    def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
-        if dtype.startswith("complex"):
-            raise RuntimeError("Lamb does not support complex parameters")
-
     def _direction(self, g: Values, state: StateValues) -> tuple[Any, Any]:
         """Adam's, and which of its elements are kept."""
         (b1, b2), t = self.betas, self.step + 1
@@ -554,7 +558,7 @@ class Lamb(Rule):
         kept = u * g > 0 if self.caution else np.ones(u.shape, bool)
         return u * kept, kept
 
-    def terms(self, g: Values, w: Values, state: StateValues) -> list[Any]:
+    def terms(self, g: Values, w: Values, state: StateValues, t: int) -> list[Any]:
         u, kept = self._direction(g, state)
         u, w = u.astype(np.float64), w.astype(np.float64)
         return [w * w, u * w, u * u, kept]
@@ -591,6 +595,7 @@ class MuonMomentum(Rule):
         Formula("Muon", (Slot("momentum_buffer", Coding.FINE),), first_sweep=SweepKind.EMIT),
     )
     examples = ({"momentum": 0.7},)
+    exported_count = None
     decoupled_weight_decay = True
     needs_count = False
 
@@ -654,8 +659,7 @@ class Muon(MuonMomentum):
         return _triples(self.ns_coefficients, self.ns_steps)
 
     def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
-        if dtype.startswith("complex"):
-            raise RuntimeError("Muon does not support complex parameters")
+        super().check_parameter(shape, dtype)
         self.as_matrices(shape)
 
     def as_matrices(self, shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuopt.errors import ArrayTypeError, ArrayValueError
-from gpuopt.spec.rule import Rule, Slot
+from gpuopt.spec.rule import Measured, Rule, Slot
 
 EIGHT_BIT = "8bit"
 SCALE_BLOCK = 32
@@ -64,6 +64,13 @@ class Format(NamedTuple):
         if not self.master:
             return None
         return LOW_BITS_KEY if self.weight == "bfloat16" else MASTER_COPY_KEY
+
+
+def statistics_dtype(measured: Measured, weight: str, state: str, master: bool) -> str:
+    """Samples hold the weight exactly, and a sum that needs 16 bits."""
+    is_narrow = weight == "bfloat16" and not master and state != "float32"
+    follows_weight = weight == "float64" or (is_narrow and measured is Measured.SAMPLES)
+    return weight if follows_weight else "float32"
 
 
 def scales_shape(shape: tuple[int, ...], block_dim: int | None = None) -> tuple[int, ...]:

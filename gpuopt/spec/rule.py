@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 # A float, or a one-element array that is read at each step.
 Number: TypeAlias = Any
 Values: TypeAlias = NDArray[Any]
+# For each dimension of an array, the weight's that it follows, or None for a size of 1.
+Dims: TypeAlias = tuple[int | None, ...]
 StateValues: TypeAlias = dict[str, Any]
 
 # The flags that torch lacks, but for decoupled decay in some of its rules.
@@ -41,6 +43,17 @@ class SweepKind(enum.IntEnum):
     UPDATE = 2
     EMIT = 3  # Advances the state, and writes the direction to a workspace.
     ABSORB = 4  # Steps the weights along what a workspace holds.
+    FACTOR = 5  # A measure of the gradient's squares by row and column. See kernels/factors.h.
+    TOTAL_FACTORS = 6
+    KEEP_FACTORS = 7
+
+
+class Measured(enum.IntEnum):
+    """What a formula's measure reads beside the weight and the gradient."""
+
+    SLOTS = 0
+    SAMPLES = 1  # Only its statistics, which it advances.
+    FACTORS = 2  # Its slots, and statistics that the factor sweep has advanced.
 
 
 class Coding(enum.IntEnum):
@@ -73,6 +86,14 @@ class Slot(NamedTuple):
         return f"{self.key}_scales"
 
 
+class Statistic(NamedTuple):
+    """An array of state that no update writes. It is shaped like the weight, unless it says."""
+
+    key: str
+    dims: Dims | None = None  # For a row's or a column's.
+    stride: int = 1  # Above 1 it is flat, with a value for every so many elements.
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     """The arithmetic that a kernel is compiled for. A rule picks one by the state that it needs.
@@ -85,6 +106,7 @@ class Formula:
     sparse: Traversal = Traversal.DENSE  # How it takes a sparse gradient. DENSE if it takes none.
     memo: str | None = None  # The key of one more number that it keeps for each tensor, from 1.
     first_sweep: SweepKind = SweepKind.UPDATE  # An update follows a measure, an absorb an emit.
+    measured: Measured = Measured.SLOTS
     may_be_cautious: bool = False  # Whether its kernels have code for cautious decay.
 
     def __repr__(self) -> str:
@@ -97,6 +119,14 @@ class Formula:
     @property
     def emits(self) -> bool:
         return self.first_sweep is SweepKind.EMIT
+
+    @property
+    def takes_l2(self) -> bool:
+        return self.first_sweep is SweepKind.UPDATE or self.measured is Measured.SAMPLES
+
+    @property
+    def is_factored(self) -> bool:
+        return self.measured is Measured.FACTORS
 
     @property
     def has_moments(self) -> bool:
@@ -113,7 +143,9 @@ _LABELS = {
 SCHEDULED = ("lr", "weight_decay")
 FLOAT32_SLACK = 1e-6  # The rounding error of a schedule that began as high as 10.
 _SHARES = ("rho", "alpha", "dampening")  # From 0 to 1, both included.
-_UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0} | dict.fromkeys(_SHARES, math.nextafter(1, 2))
+_UPPER_BOUNDS = {"betas[0]": 1.0, "betas[1]": 1.0, "beta1": 1.0, "beta3": 1.0} | dict.fromkeys(
+    _SHARES, math.nextafter(1, 2)
+)
 
 
 def is_schedule(value: Number) -> bool:
@@ -161,7 +193,8 @@ def check_one_pass(rule: "Rule") -> None:
     """For the front ends whose step is one update."""
     if rule.formula.first_sweep is not SweepKind.UPDATE:
         name = type(rule).__name__
-        raise TypeError(f"{name} is only available for torch, as gpuopt.optim.{name}")
+        also = ", and for arrays" * rule.formula.is_factored
+        raise TypeError(f"{name} is only available for torch, as gpuopt.optim.{name}{also}")
 
 
 class Rule:
@@ -180,6 +213,9 @@ class Rule:
     unusual_flags: ClassVar[tuple[str, ...]] = ("nesterov", "eps_inside_sqrt")
     # If not, state without a count, as other libraries save it, is taken as past its first step.
     needs_count: ClassVar[bool] = True
+    # Whether an export is for a library other than torch, and how the count is kept there.
+    has_reference: ClassVar[bool] = False
+    exported_count: ClassVar[Literal["tensor", "int"] | None] = "tensor"
 
     lr: Number
     weight_decay: Number
@@ -187,8 +223,8 @@ class Rule:
     decoupled_weight_decay: bool
     cautious_weight_decay = False
 
-    def __init_subclass__(cls) -> None:
-        required = ("formulas", "examples", "numbers", "change")
+    def __init_subclass__(cls, is_base: bool = False) -> None:
+        required = () if is_base else ("formulas", "examples", "numbers", "change")
         if missing := [n for n in required if getattr(cls, n, None) is getattr(Rule, n, None)]:
             raise TypeError(f"the rule {cls.__name__} lacks {', '.join(missing)}")
 
@@ -199,6 +235,13 @@ class Rule:
     @property
     def slots(self) -> tuple[Slot, ...]:
         return self.formula.slots
+
+    def statistics(self, ndim: int) -> tuple[Statistic, ...]:
+        return ()
+
+    @property
+    def uses_rate(self) -> bool:
+        return True
 
     @property
     def numbers(self) -> dict[str, Number]:
@@ -223,12 +266,22 @@ class Rule:
             return np.where(np.sign(move) * np.sign(w) < 0, w, shrunk)
         return shrunk
 
-    def terms(self, g: Values, w: Values, state: StateValues) -> list[Any]:
+    def terms(self, g: Values, w: Values, state: StateValues, t: int) -> list[Any]:
         """What a measure adds up over a tensor, before `change`.
 
         That finds the sums and then the tensor's size in `state["totals"]`, and `state["weight"]`.
+        Both find any factors in `state["factor"]`. A measure of samples replaces those in `state`.
         """
         raise NotImplementedError
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a step leaves its tensors alone."""
+        return False
+
+    def counts(self, state: StateValues) -> bool:
+        """Whether this step advances a tensor's count."""
+        return True
 
     def next_memo(self, state: StateValues, t: int) -> float:
         """The formula's memo after step `t`. `change` finds it in `state`."""
@@ -236,15 +289,21 @@ class Rule:
 
     def check_parameter(self, shape: tuple[int, ...], dtype: str) -> None:
         """Raises if the rule cannot update such a parameter."""
+        if dtype.startswith("complex") and self.formula.first_sweep is not SweepKind.UPDATE:
+            raise RuntimeError(f"{type(self).__name__} does not support complex parameters")
 
     @property
     def hyperparameters(self) -> dict[str, Number]:
-        return {"lr": self.lr, "weight_decay": self.weight_decay, **self.numbers}
+        return {
+            "lr": self.lr if self.uses_rate else 0,
+            "weight_decay": self.weight_decay,
+            **self.numbers,
+        }
 
     @cached_property
-    def layout(self) -> tuple[Formula, tuple[Slot, ...], bool]:
+    def layout(self) -> tuple[object, ...]:
         """All that decides which buffers and gradients a parameter may have."""
-        return self.formula, self.slots, self.accepts_sparse and not self.decays
+        return self.formula, self.slots, self.statistics(2), self.accepts_sparse and not self.decays
 
     @property
     def decays(self) -> bool:
@@ -252,7 +311,8 @@ class Rule:
 
     def with_floats(self, lr: Number, read: Callable[[str, Number], float]) -> Self:
         """A copy at the rate `lr`, in which `read(name, number)` has replaced each number."""
-        values = {name: read(name, x) for name, x in (self.hyperparameters | {"lr": lr}).items()}
+        numbers = self.hyperparameters | ({"lr": lr} if self.uses_rate else {})
+        values = {name: read(name, x) for name, x in numbers.items()}
         # Not `replace`, which would refuse Nesterov while a momentum array happens to hold zero.
         rule = object.__new__(type(self))
         vars(rule).update(vars(self))

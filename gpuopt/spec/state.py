@@ -2,14 +2,15 @@
 
 import enum
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT, LOW_BITS_KEY, Format
-from gpuopt.spec.rule import Rule, Slot
-from gpuopt.spec.table import Field
+from gpuopt.spec.rule import Dims, Formula, Rule, Slot, Statistic
+from gpuopt.spec.table import STATISTICS, Field
 
 # float32, which torch uses, stops counting at 2**24.
 NUMBER_DTYPE = "float64"
@@ -20,6 +21,8 @@ class Extent(enum.Enum):
 
     TENSOR = enum.auto()
     BLOCK = enum.auto()
+    LINE = enum.auto()  # A row or a column.
+    SAMPLE = enum.auto()
     ELEMENT = enum.auto()
     HALF_ELEMENT = enum.auto()  # Two bytes for each, since collectives have no 16-bit integers.
 
@@ -31,6 +34,8 @@ class StateArray(NamedTuple):
     dtype: str
     first_value: complex = 0
     plain_key: str | None = None  # If it holds codes: the key under which floats replace them.
+    dims: Dims | None = None  # Of lines.
+    stride: int = 1  # Of samples.
 
     @property
     def is_number(self) -> bool:
@@ -41,23 +46,35 @@ class StateArray(NamedTuple):
             return formats.scales_shape(of_weight, format.block_dim)
         if self.extent is Extent.HALF_ELEMENT:
             return *of_weight, 2
+        if self.stride > 1:
+            return (-(-math.prod(of_weight) // self.stride),)
+        # Outside a mesh, shards are flat and empty.
+        if self.dims is not None and len(of_weight) > 1:
+            return tuple(1 if dim is None else of_weight[dim] for dim in self.dims)
         return () if self.is_number else of_weight
 
 
 COUNT = StateArray("step", Field.COUNT, Extent.TENSOR, NUMBER_DTYPE)
 
 
-def state_arrays(rule: Rule, format: Format) -> tuple[StateArray, ...]:
+def state_arrays(rule: Rule, format: Format, ndim: int = 0) -> tuple[StateArray, ...]:
     """All that a step writes beside the weight, in the order of a checkpoint's keys."""
-    return _declared(rule.formula.memo, rule.slots, format)
+    return _declared(rule.formula, rule.slots, rule.statistics(ndim), format)
 
 
 @functools.lru_cache(maxsize=256)
-def _declared(memo: str | None, slots: tuple[Slot, ...], format: Format) -> tuple[StateArray, ...]:
+def _declared(
+    formula: Formula, slots: tuple[Slot, ...], statistics: tuple[Statistic, ...], format: Format
+) -> tuple[StateArray, ...]:
     found = [COUNT]
-    if memo:
-        found.append(StateArray(memo, Field.MEMO, Extent.TENSOR, NUMBER_DTYPE, 1))
+    if formula.memo:
+        found.append(StateArray(formula.memo, Field.MEMO, Extent.TENSOR, NUMBER_DTYPE, 1))
     found += [array for k, slot in enumerate(slots) for array in _of_slot(k, slot, format)]
+    dtype = formats.statistics_dtype(formula.measured, *format[:3])
+    for field, (key, dims, stride) in enumerate(statistics, Field.SLOTS + STATISTICS):
+        of_factors = Extent.ELEMENT if dims is None else Extent.LINE
+        extent = of_factors if formula.is_factored else Extent.SAMPLE
+        found.append(StateArray(key, field, extent, dtype, dims=dims, stride=stride))
     found.sort(key=lambda array: array.field)
     if format.master_key == LOW_BITS_KEY:
         found.append(StateArray(LOW_BITS_KEY, Field.MASTER, Extent.HALF_ELEMENT, "uint8"))

@@ -15,7 +15,9 @@ DTYPES = (
 NUMBER_DTYPES = ("float64", "float32", "int32", "int64")
 MAX_SLOTS, MAX_SCALED_SLOTS = 4, 2
 MAX_SUMS, MEASURED_ELEMENTS = 5, 16384
-MAX_NUMBERS = 6  # A formula's own hyperparameters.
+STATISTICS = 2  # The first of the two slots that no update writes.
+RUN_ROWS, NARROW_WIDTH, SHORT_HEIGHT, TOTAL_COLUMNS = 64, 32, 8, 128  # In kernels/factors.h.
+MAX_NUMBERS = 8  # A formula's own hyperparameters.
 SHARED_COEFFICIENTS, OWN_COEFFICIENTS = 4, 8
 
 
@@ -54,6 +56,13 @@ class Row(ctypes.Structure):
         ("count_dtype", c_int32),
         ("position", c_int32),
         ("unused", c_int32),
+        ("fresh", c_int64 * 2),
+        ("means", c_int64),
+        ("scratch", c_int64),
+        ("matrices", c_int32),
+        ("height", c_int32),
+        ("whole_height", c_int32),
+        ("whole_width", c_int32),
     )
 
 
@@ -63,6 +72,8 @@ class RowFlag(enum.IntEnum):
     SPARSE = 4
     FLOAT64 = 8
     ABSORBS = 16
+    LEADS_ROWS = 32
+    LEADS_COLUMNS = 64
 
 
 class Scalar(ctypes.Structure):
@@ -112,7 +123,7 @@ class Prepared(ctypes.Structure):
         ("coefficients", _Coefficients),
         ("key", c_uint32),
         ("flags", c_uint32),
-        ("padding", c_int64),
+        ("scratch", c_int64),
     )
 
 
@@ -155,7 +166,7 @@ class Variant(NamedTuple):
 
 
 # As in kernels/planner.h: an engine runs a step's sweeps by rising stage.
-NORM_STAGE, MEASURE_STAGE, UPDATE_STAGE = range(3)
+NORM_STAGE, PREVIEW_STAGE, MEASURE_STAGE, UPDATE_STAGE = range(4)
 
 
 def stages_of_wave(index: int) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """One parameter's state: creating it, converting it between formats and reading it out."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy as shallow_copy
 from copy import deepcopy
@@ -14,10 +15,10 @@ from gpuopt.rules import SGD
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT
 from gpuopt.spec.rule import Slot
-from gpuopt.spec.state import COUNT, StateArray, keys_in_any_format
+from gpuopt.spec.state import COUNT, Extent, StateArray, keys_in_any_format
 from gpuopt.state.numbers import fit_number
 from gpuopt.state.parameter import Parameter
-from gpuopt.state.reading import checked_part, has_slot, scales_shape_in, slot_values
+from gpuopt.state.reading import checked_part, has_slot, missing_keys, scales_shape_in, slot_values
 
 Entry: TypeAlias = dict[str, Any]
 
@@ -37,11 +38,11 @@ def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -
     converted = _converted_slots(param, old)
     for array in param.state_arrays:
         if not array.is_number:
-            entry[array.key] = _fit_array(param, array, old, converted, copy)
+            entry[array.key] = fit_array(param, array, old, converted, copy)
     return entry
 
 
-def _fit_array(
+def fit_array(
     param: Parameter,
     array: StateArray,
     old: Mapping[str, Any],
@@ -49,18 +50,31 @@ def _fit_array(
     copy: bool,
 ) -> Array:
     shape, local_shape = param.shapes_of(array)
+    value = old.get(array.key)
+    if array.extent is Extent.SAMPLE and value is not None:
+        value = _shaped_as_samples(value, shape)
     if array.key in converted:
         local = _fitted_copy(param, converted[array.key].reshape(local_shape), array.dtype)
-    elif (value := old.get(array.key)) is None:
+    elif value is None:
         local = param.full(local_shape, array.first_value, array.dtype)
     else:
-        local, view = checked_part(param, array.key, value, shape, array.dtype == "uint8")
+        local, view = checked_part(
+            param, array.key, value, shape, array.dtype == "uint8", array.dims
+        )
         same_kind = arrays.library_of(value) is arrays.library_of(param.array)
         usable = view.writable and (view.dtype, view.device) == (array.dtype, param.view.device)
         if usable and same_kind and not copy and _is_stored_part(local, value):
             return value
         local = _fitted_copy(param, local, array.dtype)
-    return param.spread(local, shape)
+    return param.spread(local, shape, array.dims)
+
+
+def _shaped_as_samples(value: Any, shape: tuple[int, ...]) -> Any:
+    """prodigyopt keeps them flat, and those of an all-zero weight as one zero."""
+    saved = tuple(getattr(value, "shape", shape))
+    if saved == shape or saved not in ((), (math.prod(shape),)):
+        return value
+    return value.reshape(shape) if saved or math.prod(shape) == 1 else None
 
 
 def load_entry(
@@ -72,7 +86,7 @@ def load_entry(
     """
     if not isinstance(saved, Mapping):
         raise TypeError(f"the saved state of {param.name} is a {type(saved).__name__}, not a dict")
-    missing = [slot.key for slot in param.rule.slots if not has_slot(saved, slot)]
+    missing, _ = missing_keys(param, saved)
     optional = [slot.key for slot in param.rule.optional_slots]
     if COUNT.key in saved and (needed := [key for key in missing if key not in optional]):
         raise ValueError(

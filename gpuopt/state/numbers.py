@@ -10,18 +10,18 @@ from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.spec.state import COUNT, StateArray
 from gpuopt.spec.table import NUMBER_DTYPES
 from gpuopt.state.parameter import Parameter
-from gpuopt.state.reading import has_slot
+from gpuopt.state.reading import missing_keys
 
 
 def fit_number(param: Parameter, old: Mapping[str, Any], array: StateArray, copy: bool) -> Array:
     number, is_count = old.get(array.key), array is COUNT
-    started = any(has_slot(old, slot) for slot in param.rule.slots)
+    missing, started = missing_keys(param, old)
     if started and number is None:
         if param.rule.needs_count:
             raise ValueError(f"the state of {param.name} has no {array.key!r}")
         number = 1
     # Bias corrections and momentum's undamped first step count from when the slots are made.
-    elif number is None or (param.rule.slots and not started):
+    elif number is None or (missing and not started):
         return param.full((), array.first_value, array.dtype)
     dtypes = NUMBER_DTYPES if is_count else ("float64", "float32")
     if _is_usable_number(param, array.key, number, dtypes) and not copy:

@@ -6,7 +6,7 @@ from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
 from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.spec import formats
-from gpuopt.spec.rule import Number, Rule
+from gpuopt.spec.rule import Dims, Number, Rule
 from gpuopt.spec.state import StateArray, state_arrays
 
 
@@ -37,6 +37,17 @@ class Parameter:
             self.shard, cuts = self._owner.shards(array)
             natural = tuple(range(len(self.view.shape)))
             dense_order = self.view.memory_order()
+            if not self.view.writable:
+                raise ArrayValueError("an array is read-only, but a step updates it in place")
+            if dense_order is None and _overlaps_itself(self.view):
+                raise ArrayValueError(
+                    "an array has elements that overlap in memory, as after a broadcast"
+                )
+            self.stride = max((s.stride for s in self.rule.statistics(len(self.shape))), default=1)
+            if self.stride > 1 and cuts:
+                raise ArrayValueError("an array is sharded, so it cannot have a slice_p above 1")
+            if (self.rule.formula.is_factored or self.stride > 1) and dense_order != natural:
+                dense_order = None  # Rows, columns and samples follow the logical order.
             # The order of its state in memory, and of its own elements once staged.
             self.order = dense_order or natural
             self.format = self._choose_format(group, dense_order, cuts)
@@ -45,12 +56,6 @@ class Parameter:
                 _check_cuts_keep_blocks(self.shape, cuts)
             if is_under_fsdp1(array):
                 _check_fsdp1_can_save(self.format)
-            if not self.view.writable:
-                raise ArrayValueError("an array is read-only, but a step updates it in place")
-            if dense_order is None and _overlaps_itself(self.view):
-                raise ArrayValueError(
-                    "an array has elements that overlap in memory, as after a broadcast"
-                )
 
     def _choose_format(
         self, group: Group, order: Shape | None, cuts: dict[int, int]
@@ -70,8 +75,8 @@ class Parameter:
         )
         return format._replace(block_dim=block_dim) if format.state == formats.EIGHT_BIT else format
 
-    def local_part(self, value: Array) -> Array:
-        return self._owner.local_like(value, self.array)
+    def local_part(self, value: Array, dims: Dims | None = None) -> Array:
+        return self._owner.local_like(value, self.array, dims)
 
     def gathered(self, local: Array) -> Array:
         """All ranks' parts of an array that is spread like the parameter."""
@@ -79,7 +84,7 @@ class Parameter:
 
     @property
     def state_arrays(self) -> tuple[StateArray, ...]:
-        return state_arrays(self.rule, self.format)
+        return state_arrays(self.rule, self.format, len(self.shape))
 
     def state_keys(self) -> list[str]:
         return [array.key for array in self.state_arrays]
@@ -103,8 +108,8 @@ class Parameter:
         order = self.order_of(tuple(source.shape), order)
         return arrays.converted(source, self.library, dtype, self.view.device, order)
 
-    def spread(self, local: Array, shape: Shape) -> Array:
-        return self._owner.spread_like(local, self.array, shape)
+    def spread(self, local: Array, shape: Shape, dims: Dims | None = None) -> Array:
+        return self._owner.spread_like(local, self.array, shape, dims)
 
 
 def _overlaps_itself(view: arrays.View) -> bool:

@@ -10,7 +10,7 @@ from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
 from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
 from gpuopt.spec import encodings, formats
-from gpuopt.spec.rule import Slot
+from gpuopt.spec.rule import Dims, Slot
 from gpuopt.state.parameter import Parameter
 
 
@@ -18,8 +18,16 @@ def has_slot(entry: Mapping[str, Any], slot: Slot) -> bool:
     return entry.get(slot.key) is not None or slot.codes_key in entry
 
 
+def missing_keys(param: Parameter, entry: Mapping[str, Any]) -> tuple[list[str], bool]:
+    """The slots and statistics that an entry lacks, and whether it has any."""
+    present = {slot.key: has_slot(entry, slot) for slot in param.rule.slots}
+    for statistic in param.rule.statistics(len(param.shape)):
+        present[statistic.key] = entry.get(statistic.key) is not None
+    return [key for key, is_there in present.items() if not is_there], any(present.values())
+
+
 def checked_part(
-    param: Parameter, key: str, value: Array, shape: Shape, as_bytes: bool
+    param: Parameter, key: str, value: Array, shape: Shape, as_bytes: bool, dims: Dims | None = None
 ) -> tuple[Array, arrays.View]:
     """This rank's part of a state array, once its shape and kind of dtype are right."""
     with Naming(f"state {key!r} of {param.name}"):
@@ -30,7 +38,7 @@ def checked_part(
             )
         if getattr(value, "is_sparse", False):  # torch's SGD keeps sparse momentum.
             value = value.to_dense()
-        local = param.local_part(value)
+        local = param.local_part(value, dims)
         view = arrays.library_of(local).view(local)
         if as_bytes and view.dtype in ("float64", *formats.FLOAT32_MATH):
             local = _bytes_after_a_cast(arrays.to_numpy(local))

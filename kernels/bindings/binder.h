@@ -4,6 +4,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstring>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,8 @@ struct Binding {
   double norm_weight = 1;
   nb::object keys[kFields];        // Null for an array that it lacks.
   nb::object plain_keys[kFields];  // Under these, a user replaces 8-bit state.
+  i64 stride = 1;
+  std::optional<Cut> cut = {};
 };
 
 class Binder : public Tables {
@@ -38,9 +41,10 @@ class Binder : public Tables {
 
   // Each of `arrays` is (field, key, plain key or None), from gpuopt/spec/state.py.
   void bind(size_t position, bool sparse, i32 group, u32 seed, double norm_weight, i32 formula,
-            int weight, int state, nb::tuple arrays) {
+            int weight, int state, i64 stride, nb::tuple arrays) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
-    Binding b{true, sparse, formula, Dtype(weight), Dtype(state), group, seed, norm_weight, {}, {}};
+    Binding b{true,        sparse, formula, Dtype(weight), Dtype(state), group, seed,
+              norm_weight, {},     {},      stride};
     for (const nb::handle array : arrays) {
       const size_t field = nb::cast<size_t>(array[0]);
       if (field >= kFields) throw nb::value_error("a row has no such field");
@@ -48,6 +52,12 @@ class Binder : public Tables {
       if (!array[2].is_none()) b.plain_keys[field] = array[2];
     }
     bindings_[position] = std::move(b);
+  }
+
+  // After `bind`, with the numbers of a `Cut`.
+  void cut(size_t position, const std::vector<i64>& numbers) {
+    if (numbers.size() * sizeof(i64) != sizeof(Cut)) throw nb::value_error("this is no Cut");
+    std::memcpy(&bindings_.at(position).cut.emplace(), numbers.data(), sizeof(Cut));
   }
 
   std::vector<i32> read(nb::list params, nb::list grads, nb::list states) {
@@ -93,9 +103,10 @@ class Binder : public Tables {
     Tensor& t = tensor_;
     if (!b.bound || t.weight.dtype != b.weight || !PyDict_Check(entry)) return false;
     t.formula = b.formula, t.state = b.state, t.sparse = b.sparse;
-    t.group = b.group;
+    t.group = b.group, t.stride = b.stride, t.cut = b.cut ? &*b.cut : nullptr;
     t.seed = b.seed, t.norm_weight = b.norm_weight, t.has_master = b.keys[kMaster].is_valid();
     if (!read_grad(b, param, grad)) return false;
+    t.arrays[kSlots + kStatistics + 1].dtype = Dtype::kOther;  // It may have become a matrix.
     for (int k = 0; k < kFields; ++k) {
       if (!b.keys[k].is_valid()) continue;
       if (b.plain_keys[k].is_valid() && PyDict_GetItem(entry, b.plain_keys[k].ptr())) return false;

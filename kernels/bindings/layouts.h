@@ -5,6 +5,9 @@
 
 #include <cstddef>
 
+#include "../cpu/lanes.h"
+
+#include "../factors.h"
 #include "../planner.h"
 #include "../traits.h"
 
@@ -18,7 +21,7 @@ inline nanobind::list describe_formulas() {
     for (int k = 0; k < t.slots; ++k) codings.append(int(t.codings[k]));
     formulas.append(nanobind::make_tuple(
         t.name, nanobind::make_tuple(codings, int(t.narrowest_state), int(t.sparse), t.has_memo,
-                                     int(t.first_sweep))));
+                                     int(t.first_sweep), int(t.measured))));
   }
   return formulas;
 }
@@ -35,6 +38,8 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Row, entries), OFFSET(Row, width), OFFSET(Row, norm_weight), OFFSET(Row, seed);
   OFFSET(Row, group), OFFSET(Row, flags), OFFSET(Row, count_dtype);
   OFFSET(Row, memo), OFFSET(Row, memo_dtype), OFFSET(Row, position), OFFSET(Row, unused);
+  OFFSET(Row, fresh), OFFSET(Row, means), OFFSET(Row, scratch), OFFSET(Row, matrices);
+  OFFSET(Row, height), OFFSET(Row, whole_height), OFFSET(Row, whole_width);
   OFFSET(Scalar, constant), OFFSET(Scalar, address), OFFSET(Scalar, dtype);
   OFFSET(Group, lr), OFFSET(Group, weight_decay), OFFSET(Group, numbers), OFFSET(Group, formula);
   OFFSET(Group, flags);
@@ -42,12 +47,14 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Settings, norm), OFFSET(Settings, skipped), OFFSET(Settings, sums);
   SIZE(Totals), OFFSET(Totals, sums), OFFSET(Totals, size), FLAG(kMeasuredElements);
   found["Prepared.coefficients"] = offsetof(Prepared, float32);
-  OFFSET(Prepared, key), OFFSET(Prepared, flags);
+  OFFSET(Prepared, key), OFFSET(Prepared, flags), OFFSET(Prepared, scratch);
   FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);
-  FLAG(Row::kAbsorbs);
+  FLAG(Row::kAbsorbs), FLAG(Row::kLeadsRows), FLAG(Row::kLeadsColumns);
+  FLAG(SweepKind::kFactor), FLAG(SweepKind::kTotalFactors), FLAG(SweepKind::kKeepFactors);
+  FLAG(kRunRows), FLAG(kNarrowWidth), FLAG(kShortHeight), FLAG(kTotalColumns), FLAG(kStatistics);
   FLAG(SweepKind::kNorm), FLAG(SweepKind::kMeasure), FLAG(SweepKind::kUpdate),
       FLAG(SweepKind::kEmit), FLAG(SweepKind::kAbsorb);
-  FLAG(kNormStage), FLAG(kMeasureStage), FLAG(kUpdateStage);
+  FLAG(kNormStage), FLAG(kPreviewStage), FLAG(kMeasureStage), FLAG(kUpdateStage);
   FLAG(Field::kCount), FLAG(Field::kMemo), FLAG(Field::kMaster), FLAG(Field::kSlots),
       FLAG(Field::kScales);
   FLAG(Group::kMaximize), FLAG(Group::kDecoupledDecay), FLAG(Group::kCautiousDecay);

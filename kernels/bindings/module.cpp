@@ -18,6 +18,7 @@ NB_MODULE(_native, m) {
       .def("forget", &Binder::forget)
       .def("release", &Binder::release)
       .def("bind", &Binder::bind)
+      .def("cut", &Binder::cut)
       .def("read", &Binder::read)
       .def("add_pieces", &Binder::add_pieces)
       .def("finish", &Binder::finish)

@@ -50,16 +50,16 @@ class Tables {
       sweeps.append(nb::make_tuple(int(s.kind), s.stage, variant, s.first_row, s.row_count,
                                    s.first_start, s.block_count, s.first_partial));
     }
-    return nb::make_tuple(blob, t.rows.size(), t.tensor_count, sweeps);
+    return nb::make_tuple(blob, t.rows.size(), t.tensor_count, t.scratch_bytes, sweeps);
   }
 
-  void run_on_cpu(size_t index, nb::bytes settings, size_t isa, int threads, i32 stage) {
+  void run_on_cpu(size_t index, nb::bytes settings, size_t isa, int threads, i32 first, i32 last) {
     const Table& t = table(index);
     std::vector<i64> aligned(settings.size() / sizeof(i64));
     std::memcpy(aligned.data(), settings.c_str(), aligned.size() * sizeof(i64));
     const cpu::Isa& loops = *cpu::supported_isas().at(isa);
     const nb::gil_scoped_release unlocked;
-    cpu::run(t, stage, *reinterpret_cast<const Settings*>(aligned.data()), prepared_, loops,
+    cpu::run(t, first, last, *reinterpret_cast<const Settings*>(aligned.data()), prepared_, loops,
              threads ? threads : cpu::default_threads());
   }
 

@@ -39,8 +39,11 @@ void run_on_cpu(Call call) {
   const cpu::Isa& isa = *cpu::supported_isas()[0];
   const int threads = call.options.threads ? call.options.threads : cpu::default_threads();
   std::vector<Prepared> prepared;
-  if (call.measures_norm) cpu::run(call.table, kNormStage, call.settings(), prepared, isa, threads);
-  if (call.updates) cpu::run(call.table, kUpdateStage, call.settings(), prepared, isa, threads);
+  const auto run = [&](i32 stage) {
+    cpu::run(call.table, stage, stage, call.settings(), prepared, isa, threads);
+  };
+  if (call.measures_norm) run(kNormStage);
+  if (call.updates) run(kUpdateStage);
 }
 
 }  // namespace gpuopt::capi

@@ -54,6 +54,8 @@ GPUOPT_INLINE V div(V a, V b) {
   return a / b;
 }
 
+GPUOPT_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
+GPUOPT_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 GPUOPT_INLINE Doubles abs(Doubles x) { return x < 0 ? -x : x; }
 
 template <class V>

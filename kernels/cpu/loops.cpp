@@ -4,6 +4,7 @@
 #include "codes.h"
 
 #include "../formulas.h"
+#include "factors.h"
 #include "isa.h"
 
 namespace gpuopt::cpu {
@@ -12,7 +13,6 @@ namespace {
 using lanes::Doubles;
 
 constexpr int kDoublesPerBlock = 4 * kPairsPerBlock;
-constexpr int kNormPrefetchBytes = 4096;
 
 template <class V, class T>
 GPUOPT_INLINE Coefficients<V> broadcast(const Coefficients<T>& c) {
@@ -43,6 +43,10 @@ struct Inputs {
           in_codes ? load_codes(span.slots[k] + first, span.scales[k][block], F::coding(k))
                    : load_pair(span.slots[k] + first * bytes_of(plain), plain);
       even[k] = s.even, odd[k] = s.odd;
+    }
+    if constexpr (kIsFactored<F>) {
+      const Pair<Floats> factors = load_pair(span.factors + 4 * first, Dtype::kFloat32);
+      even[kFactorSlot] = factors.even, odd[kFactorSlot] = factors.odd;
     }
     char* weight = span.weight + first * (v.weight == Dtype::kFloat32 ? 4 : 2);
     w = v.master ? load_master(weight, span.master + first * master_bytes(v), v.weight)
@@ -126,6 +130,12 @@ GPUOPT_INLINE i64 from_both_halves(i64 turn, i64 blocks) {
   return (turn >> 1) + (turn & 1) * ((blocks + 1) >> 1);
 }
 
+template <class F, class V>
+GPUOPT_INLINE void load_unencoded(const Span& span, i64 at, V (&state)[kMaxSlots]) {
+  for (int k = 0; k < F::kSlots; ++k) state[k] = lanes::load<V>(span.slots[k] + at);
+  if (kIsFactored<F>) state[kFactorSlot] = lanes::load<V>(span.factors + at);
+}
+
 // All-fp32 or all-fp64: nothing to decode, and the order of lanes does not matter.
 template <class F, class V>
 void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
@@ -135,11 +145,12 @@ void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
   const Mode mode = Mode::of(prepared.flags);
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);
   for (i64 turn = 0; turn < span.blocks; ++turn) {
-    const i64 first = (F::kSlots < 3 ? from_both_halves(turn, span.blocks) : turn) * kBlockBytes;
+    const i64 first =
+        (F::kSlots < 3 && !kMeasures<F> ? from_both_halves(turn, span.blocks) : turn) * kBlockBytes;
     GPUOPT_UNROLL
     for (i64 at = first; at < first + kBlockBytes; at += sizeof(V)) {
       V s[kMaxSlots] = {};
-      for (int k = 0; k < F::kSlots; ++k) s[k] = lanes::load<V>(span.slots[k] + at);
+      load_unencoded<F>(span, at, s);
       const V w = lanes::load<V>(span.weight + at), g = lanes::load<V>(span.grad + at);
       lanes::store(span.weight + at, apply<F>(w, g, s, c, mode));
       for (int k = 0; k < F::kSlots; ++k) lanes::store(span.slots[k] + at, s[k]);
@@ -182,10 +193,10 @@ double sum_of_positions(double (&flat)[kScaleBlock]) {
 
 // One sum per position in a block, so every instruction set adds in the same order. `parts` are the
 // vectors of a block: in order, or as pairs of even and odd elements.
-template <bool kInPairs, class V, int kParts>
+template <class F, bool kInPairs, class V, int kParts>
 GPUOPT_INLINE void add_positions(const V (&parts)[kParts][kMaxSums], int live, double* sums) {
   constexpr int kLanes = kScaleBlock / kParts;
-  for (int k = 0; k < kMaxSums; ++k) {
+  for (int k = 0; k < F::kSums; ++k) {
     double flat[kScaleBlock];
     GPUOPT_UNROLL
     for (int part = 0; part < kParts; ++part)
@@ -210,9 +221,22 @@ void measure_any_format(const Span& from, Variant v, const Prepared& prepared, i
       Inputs<F> in(span, v, block, block * kScaleBlock + p * kPairElements);
       add_terms(in.w.even, in.g.even, in.even, c, mode, parts[2 * p]);
       add_terms(in.w.odd, in.g.odd, in.odd, c, mode, parts[2 * p + 1]);
+      if constexpr (F::kFirstSlot == kStatistics) {
+        const i64 first = block * kScaleBlock + p * kPairElements;
+        const Words counter =
+            (2 * lanes::indices() + u32(span.first_index + first)) * kIndexStride + prepared.key;
+        const Pair<Words> draws{draw(counter, lanes::bits(in.g.even)),
+                                draw(counter + kIndexStride, lanes::bits(in.g.odd))};
+        const Dtype dtype = plain_state_of(v);
+        GPUOPT_UNROLL
+        for (int k = 0; k < F::kSlots; ++k)
+          if (F::stores(k, mode))
+            store_pair(span.slots[k] + first * bytes_of(dtype), dtype, {in.even[k], in.odd[k]},
+                       draws, 1 + kStatistics + k);
+      }
     }
   }
-  add_positions<true>(parts, live, sums);
+  add_positions<F, true>(parts, live, sums);
 }
 
 template <class F, class V>
@@ -228,19 +252,21 @@ void measure_unencoded(const Span& from, Variant, const Prepared& prepared, int 
     for (int part = 0; part < kParts; ++part) {
       const i64 at = (block * kParts + part) * sizeof(V);
       V s[kMaxSlots] = {};
-      for (int k = 0; k < F::kSlots; ++k) s[k] = lanes::load<V>(span.slots[k] + at);
+      load_unencoded<F>(span, at, s);
       add_terms(lanes::load<V>(span.weight + at), lanes::load<V>(span.grad + at), s, c, mode,
                 parts[part]);
+      for (int k = 0; k < F::kSlots; ++k)
+        if (F::stores(k, mode)) lanes::store(span.slots[k] + at, s[k]);
     }
   }
-  add_positions<false>(parts, live, sums);
+  add_positions<F, false>(parts, live, sums);
 }
 
 MeasureLoop measure_loop(Variant v) {
   MeasureLoop loop = nullptr;
   const Dtype fp32 = Dtype::kFloat32;
   formulas::Formulas::with(v.formula, [&](auto formula) {
-    using F = decltype(formula);
+    using F = typename formulas::MeasureOf<decltype(formula)>::Type;
     if constexpr (kMeasures<F>)
       loop = v.weight == Dtype::kFloat64                             ? measure_unencoded<F, Doubles>
              : v.weight == fp32 && v.grad == fp32 && v.state == fp32 ? measure_unencoded<F, Floats>
@@ -255,9 +281,8 @@ double sum_of_squares_as(const char* values, i64 blocks) {
   Doubles sums[kDoublesPerBlock] = {};
   for (i64 block = 0; block < blocks; ++block) {
     const char* source = values + block * kScaleBlock * bytes_of(kDtype);
-    // The norm's parts are too short for the hardware to get this far ahead by itself.
     for (int at = 0; at < kScaleBlock * bytes_of(kDtype); at += kCacheLine)
-      __builtin_prefetch(source + kNormPrefetchBytes + at);
+      __builtin_prefetch(source + kPrefetchBytes + at);
     Floats decoded[2][kPairsPerBlock];
     if (bytes_of(kDtype) == 2) {
       GPUOPT_UNROLL
@@ -305,6 +330,7 @@ void accumulate(char* sums, const char* values, Dtype dtype, i64 blocks) {
 
 }  // namespace
 
-const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop, measure_loop, sum_of_squares, accumulate};
+const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop, measure_loop,  sum_of_squares,
+                        accumulate,      factor_runs, expand_factors};
 
 }  // namespace gpuopt::cpu

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "lanes.h"
 
 #include "../prepare.h"
+#include "../traits.h"
 #include "../traversal.h"
 #include "threads.h"
 
@@ -20,7 +22,6 @@ namespace {
 constexpr i64 kElementsPerTask = 1 << 15;
 constexpr int kTasksPerThread = 64;
 constexpr i64 kSparseTile = 512;
-constexpr i64 kSummedInLanes = 4096;  // Elements whose terms add up before they go to float64.
 constexpr i64 kPrefetchedBytes = 1024, kRowsAhead = 4;
 
 // Moments that decay into denormals would slow x86 down many times. Flushing them only shows
@@ -63,10 +64,11 @@ struct PaddedBlock {
 };
 
 // Calls loop(span, live elements of a block) over `count` elements from `first`, given their
-// gradients.
-template <bool kWrites, class Loop>
+// gradients and any factors.
+template <class Loop>
 void visit_elements(const Variant& v, const Row& row, i64 first, i64 count, const char* grad,
-                    Loop loop) {
+                    const char* factors, bool writes, Loop loop) {
+  const int factor_bytes = !factors ? 0 : v.weight == Dtype::kFloat64 ? 8 : 4;
   const int weight_bytes = bytes_of(v.weight), state_bytes = bytes_of(v.state);
   const auto span_from = [&](i64 index, i64 blocks) {
     Span span{element(row.weight, index, weight_bytes),
@@ -74,6 +76,7 @@ void visit_elements(const Variant& v, const Row& row, i64 first, i64 count, cons
               element(row.master, index, master_bytes(v)),
               {},
               {},
+              factors + (index - first) * factor_bytes,
               blocks,
               u32(index)};
     for (int k = 0; k < kMaxSlots; ++k) span.slots[k] = element(row.slots[k], index, state_bytes);
@@ -88,14 +91,15 @@ void visit_elements(const Variant& v, const Row& row, i64 first, i64 count, cons
   if (tail == 0) return;
   const Span real = span_from(first + count - tail, 1);
   Span padded = real;
-  PaddedBlock weight, gradient, master, slots[kMaxSlots];
+  PaddedBlock weight, gradient, master, factor, slots[kMaxSlots];
+  padded.factors = factor.fill(real.factors, tail * factor_bytes);
   padded.weight = weight.fill(real.weight, tail * weight_bytes);
   padded.grad = gradient.fill(real.grad, tail * bytes_of(v.grad));
   padded.master = master.fill(real.master, tail * master_bytes(v));
   for (int k = 0; k < v.slots; ++k)
     padded.slots[k] = slots[k].fill(real.slots[k], tail * state_bytes);
   loop(padded, int(tail));
-  if (!kWrites) return;
+  if (!writes) return;
   std::memcpy(real.weight, padded.weight, tail * weight_bytes);
   if (v.master) std::memcpy(real.master, padded.master, tail * master_bytes(v));
   for (int k = 0; k < v.slots; ++k) std::memcpy(real.slots[k], padded.slots[k], tail * state_bytes);
@@ -169,15 +173,19 @@ void visit_chunks(const Isa& isa, const Row& row, const Variant& v, i64 chunk_si
   visit(from, to - from, element(row.grad, from, bytes_of(v.grad)), v.grad);
 }
 
-int task_count(const Table& table, const Sweep& sweep, int threads) {
+i64 elements_of(const Table& table, const Sweep& sweep) {
   i64 elements = 0;
   for (int r = sweep.first_row; r < sweep.first_row + sweep.row_count; ++r) {
     const Row& row = table.rows[r];
     const bool by_entry = sweep.variant.traversal == Traversal::kTouchedRows;
     elements += by_entry ? row.entries * row.width : row.size;
   }
-  return int(std::min<i64>(
-      {1 + elements / kElementsPerTask, i64(threads) * kTasksPerThread, sweep.block_count}));
+  return elements;
+}
+
+int task_count(i64 elements, i64 parts, int threads) {
+  const i64 most = threads > 1 ? i64(threads) * kTasksPerThread : 1;
+  return int(std::min({1 + elements / kElementsPerTask, most, parts}));
 }
 
 // Some of one row's blocks in a sweep.
@@ -192,18 +200,21 @@ struct Blocks {
 template <class Visit>
 void visit_blocks(const Table& table, const Sweep& sweep, int threads, Visit visit) {
   const i32* starts = &table.starts[sweep.first_start];
-  const int tasks = task_count(table, sweep, threads);
-  parallel_for(tasks, threads, [&](int task) {
+  const int count = starts[sweep.row_count] - starts[0];
+  if (count == 0) return;
+  const int tasks = task_count(elements_of(table, sweep), count, threads);
+  const auto run = [&](int task) {
     DenormalMode denormals;
-    const int first = first_chunk_of_part(sweep.block_count, task, tasks);
-    const int last = first_chunk_of_part(sweep.block_count, task + 1, tasks);
+    const int first = starts[0] + first_chunk_of_part(count, task, tasks);
+    const int last = starts[0] + first_chunk_of_part(count, task + 1, tasks);
     for (int r = row_of_chunk(starts, sweep.row_count, first); starts[r] < last; ++r) {
       const int start = starts[r], next = starts[r + 1];
       const Blocks blocks{sweep.first_row + r, start, std::max(first, start) - start,
                           std::min(last, next) - start, next - start};
       if (blocks.begin < blocks.end) visit(blocks, denormals);
     }
-  });
+  };
+  tasks == 1 ? run(0) : parallel_for(tasks, threads, run);
 }
 
 // The plan alone fixes the partial sums and their order, so the thread count cannot show.
@@ -231,50 +242,202 @@ void measure_norm(const Table& table, const Settings& settings, const Isa& isa, 
   store_norm(settings, total);
 }
 
-void measure(const Table& table, const Sweep& sweep, const Prepared* prepared, Totals* totals,
-             const Isa& isa, int threads) {
-  const Variant& v = sweep.variant;
-  const MeasureLoop loop = isa.measure_loop(v);
-  std::vector<Totals> partials(sweep.block_count);
-  visit_blocks(table, sweep, threads, [&](Blocks blocks, DenormalMode& denormals) {
-    const Row& row = table.rows[blocks.row];
-    denormals.choose(prepared[blocks.row]);
-    const i64 end = std::min(row.size, i64(blocks.end) * kMeasuredElements);
-    for (i64 first = i64(blocks.begin) * kMeasuredElements; first < end; first += kSummedInLanes) {
-      double* sums = partials[blocks.start + first / kMeasuredElements].sums;
-      visit_elements<false>(
-          v, row, first, std::min(kSummedInLanes, end - first),
-          element(row.grad, first, bytes_of(v.grad)),
-          [&](const Span& span, int live) { loop(span, v, prepared[blocks.row], live, sums); });
-    }
-  });
-  const i32* starts = &table.starts[sweep.first_start];
-  for (int r = 0; r < sweep.row_count; ++r) {
-    const Row& row = table.rows[sweep.first_row + r];
-    Totals& total = totals[row.position] = {{}, double(row.size)};
-    for (int block = starts[r]; block < starts[r + 1]; ++block)
-      for (int k = 0; k < kMaxSums; ++k) total.sums[k] += partials[block].sums[k];
+// Adds up the columns of a matrix's runs, or takes the mean of its rows.
+template <class T>
+void total_factors(const Row& row, const Prepared& prepared, i64 block) {
+  const i64 parts = column_blocks(row), matrix = block / (parts + 1), part = block % (parts + 1);
+  if (part == parts) {
+    double sums[8] = {};  // Apart, so that the additions overlap.
+    const char* rows = element(row.fresh[0], matrix * row.height, sizeof(T));
+    for (i64 r = 0; r < row.height; ++r) sums[r % 8] += lanes::load<T>(rows + r * sizeof(T));
+    const double mean = std::accumulate(sums, sums + 8, 0.0) / row.whole_height;
+    return lanes::store(element(means_of(row, prepared), matrix, sizeof(T)), T(mean));
+  }
+  const i64 runs = Runs(row).of_matrix, left = part * kTotalColumns;
+  const i64 count = std::min<i64>(kTotalColumns, row.width - left);
+  const T* partials = reinterpret_cast<const T*>(prepared.scratch) + row.matrices + left;
+  double sums[kTotalColumns] = {};
+  for (i64 run = matrix * runs; run < (matrix + 1) * runs; ++run)
+    for (i64 j = 0; j < count; ++j) sums[j] += partials[run * row.width + j];
+  const auto c = by_position<Factoring<T>>(prepared.coefficients(T{}).own);
+  for (i64 j = 0, at = matrix * row.width + left; j < count; ++j, ++at) {
+    const T old = lanes::load<T>(element(row.slots[kStatistics + 1], at, sizeof(T)));
+    const T fresh = c.gain / T(row.whole_height) * T(sums[j]);
+    lanes::store(element(row.fresh[1], at, sizeof(T)),
+                 c.kept(old, row.flags & Row::kLeadsColumns) + fresh);
   }
 }
 
-// Also emits and absorbs, whose rows point into a workspace.
-void update(const Table& table, const Sweep& sweep, const Prepared* prepared, const Isa& isa,
-            int threads) {
-  const UpdateLoop usual_loop = isa.update_loop(sweep.variant);
-  visit_blocks(table, sweep, threads, [&](Blocks blocks, DenormalMode& denormals) {
-    const Row& row = table.rows[blocks.row];
-    visit_chunks(
-        isa, row, sweep.variant, table.chunk_size, blocks.begin, blocks.end, true,
-        [&](i64 first, i64 count, const char* grad, Dtype dtype) {
-          Variant v = sweep.variant;
-          v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
-          const UpdateLoop loop = dtype == sweep.variant.grad ? usual_loop : isa.update_loop(v);
-          denormals.choose(prepared[blocks.row]);
-          visit_elements<true>(v, row, first, count, grad,
-                               [&](const Span& span, int) { loop(span, v, prepared[blocks.row]); });
-        });
-  });
+void keep_factors(const Row& row) {
+  const int bytes = row.flags & Row::kFloat64 ? 8 : 4;
+  for (int k = 0; k < 2; ++k)
+    if (const i64 state = row.slots[kStatistics + k]; state && state != row.fresh[k])
+      std::memcpy(element(state, 0, 0), element(row.fresh[k], 0, 0),
+                  row.matrices * (k ? row.width : row.height) * bytes);
 }
+
+// Every `stride`-th element from `first`, side by side.
+struct Gathered {
+  alignas(kCacheLine) char bytes[kSpanElements * sizeof(double)];
+
+  // Returns the address at which an array of all such elements would begin.
+  i64 fill(i64 base, i64 first, i64 count, i64 stride, int size) {
+    const auto copy = [&](auto word) {
+      for (i64 i = 0; i < count; ++i)
+        std::memcpy(bytes + i * sizeof word, element(base, (first + i) * stride, size),
+                    sizeof word);
+    };
+    if (size) size == 2 ? copy(u16{}) : size == 4 ? copy(u32{}) : copy(u64{});
+    return reinterpret_cast<i64>(bytes) - first * size;
+  }
+};
+
+// The sweeps after the norm.
+class Sweeper {
+ public:
+  Sweeper(const Table& table, const Settings& settings, Prepared* prepared, const Isa& isa)
+      : table_(table),
+        settings_(settings),
+        prepared_(prepared),
+        isa_(isa),
+        partials_(table.measured_blocks) {}
+
+  void prepare(int first_row, int end_row, bool previews) {
+    for (int r = first_row; r < end_row; ++r) {
+      prepare_row(table_.rows[r], settings_, prepared_[r], previews);
+      if (previews)
+        prepared_[r].scratch =
+            reinterpret_cast<i64>(prepared_ + table_.rows.size()) + table_.rows[r].scratch;
+    }
+  }
+
+  void run(const Sweep& sweep, int threads) {
+    visit_blocks(table_, sweep, threads, [&](Blocks blocks, DenormalMode& denormals) {
+      const Row& row = table_.rows[blocks.row];
+      const Prepared& prepared = prepared_[blocks.row];
+      if (prepared.flags & Prepared::kSkip) return;
+      denormals.choose(prepared);
+      switch (sweep.kind) {
+        case SweepKind::kFactor: {
+          const Runs runs(row);
+          return isa_.factor_runs(row, sweep.variant.grad, prepared, blocks.begin * runs.of_block,
+                                  std::min(runs.count, blocks.end * runs.of_block));
+        }
+        case SweepKind::kTotalFactors:
+          for (int block = blocks.begin; block < blocks.end; ++block)
+            (row.flags & Row::kFloat64 ? total_factors<double>
+                                       : total_factors<float>)(row, prepared, block);
+          return;
+        case SweepKind::kKeepFactors: return keep_factors(row);
+        case SweepKind::kMeasure: return measure(sweep, blocks);
+        default: return update(sweep.variant, blocks);
+      }
+    });
+    if (sweep.kind == SweepKind::kMeasure) total_sums(sweep);
+  }
+
+  // Takes each tensor of a batch through all its sweeps at once, while it is in the cache. A thread
+  // takes whole tensors, but for those that would leave the others waiting.
+  void run_by_tensor(const Sweep* first, const Sweep* update, int threads) {
+    const auto step = [&](int r, int sharing) {
+      const int row = first->first_row + r;
+      prepare(row, row + 1, true);
+      for (const Sweep* sweep = first; sweep <= update; ++sweep) {
+        if (sweep == update) prepare(row, row + 1, false);
+        Sweep part = *sweep;
+        part.first_row = row, part.row_count = 1, part.first_start += r;
+        run(part, sharing);
+      }
+    };
+    const i64 elements = elements_of(table_, *first), count = first->row_count;
+    const auto is_shared = [&](int r) {
+      return threads > 1 && table_.rows[first->first_row + r].size * threads * 8 > elements;
+    };
+    const int tasks = task_count(elements, count, threads);
+    parallel_for(tasks, threads, [&](int task) {
+      [[maybe_unused]] const DenormalMode gradual;
+      const int end = first_chunk_of_part(count, task + 1, tasks);
+      for (int r = first_chunk_of_part(count, task, tasks); r < end; ++r)
+        if (!is_shared(r)) step(r, 1);
+    });
+    for (int r = 0; r < count; ++r)
+      if (is_shared(r)) step(r, threads);
+  }
+
+ private:
+  void measure(const Sweep& sweep, Blocks blocks) {
+    const Row& whole = table_.rows[blocks.row];
+    const Prepared& prepared = prepared_[blocks.row];
+    Row row = whole;
+    Variant v = sweep.variant;
+    const Measured measured = all_traits()[v.formula].measured;
+    const bool samples = measured == Measured::kSamples;
+    if (samples) {
+      v.state = statistics_dtype(v, measured), v.slots = 2, row.size = samples_of(whole);
+      std::copy_n(whole.slots + kStatistics, v.slots, row.slots);
+    }
+    const MeasureLoop loop = isa_.measure_loop(v);
+    FactorBuffer buffer;
+    Gathered weight, grad, master;
+    const i64 end = std::min(row.size, i64(blocks.end) * kMeasuredElements);
+    for (i64 first = i64(blocks.begin) * kMeasuredElements; first < end; first += kSpanElements) {
+      const i64 count = std::min<i64>(kSpanElements, end - first);
+      if (samples && row.width > 1) {
+        row.weight = weight.fill(whole.weight, first, count, row.width, bytes_of(v.weight));
+        row.grad = grad.fill(whole.grad, first, count, row.width, bytes_of(v.grad));
+        row.master = master.fill(whole.master, first, count, row.width, master_bytes(v));
+      }
+      const char* factors = measured == Measured::kFactors
+                                ? isa_.expand_factors(row, prepared, first, count, buffer)
+                                : nullptr;
+      double* sums = partials_[sweep.first_partial + blocks.start + first / kMeasuredElements].sums;
+      visit_elements(v, row, first, count, element(row.grad, first, bytes_of(v.grad)), factors,
+                     samples,
+                     [&](const Span& span, int live) { loop(span, v, prepared, live, sums); });
+    }
+  }
+
+  void total_sums(const Sweep& sweep) {
+    const i32* starts = &table_.starts[sweep.first_start];
+    for (int r = 0; r < sweep.row_count; ++r) {
+      const Row& row = table_.rows[sweep.first_row + r];
+      Totals& total = reinterpret_cast<Totals*>(settings_.sums)[row.position];
+      total = {{}, double(row.size)};
+      for (int block = starts[r]; block < starts[r + 1]; ++block)
+        for (int k = 0; k < kMaxSums; ++k)
+          total.sums[k] += partials_[sweep.first_partial + block].sums[k];
+    }
+  }
+
+  // Also emits and absorbs, whose rows point into a workspace.
+  void update(const Variant& of_batch, Blocks blocks) {
+    const Row& row = table_.rows[blocks.row];
+    const Prepared& prepared = prepared_[blocks.row];
+    const UpdateLoop usual_loop = isa_.update_loop(of_batch);
+    const auto update_run = [&](i64 first, i64 count, const char* grad, Dtype dtype) {
+      Variant v = of_batch;
+      v.grad = dtype;  // Repeated sparse rows arrive summed, in a wider type.
+      const UpdateLoop loop = dtype == of_batch.grad ? usual_loop : isa_.update_loop(v);
+      const auto on_span = [&](const Span& span, int) { loop(span, v, prepared); };
+      if (!row.height) return visit_elements(v, row, first, count, grad, nullptr, true, on_span);
+      FactorBuffer buffer;
+      for (i64 done = 0; done < count; done += kSpanElements) {
+        const i64 size = std::min<i64>(kSpanElements, count - done);
+        visit_elements(v, row, first + done, size, grad + done * bytes_of(dtype),
+                       isa_.expand_factors(row, prepared, first + done, size, buffer), true,
+                       on_span);
+      }
+    };
+    visit_chunks(isa_, row, of_batch, table_.chunk_size, blocks.begin, blocks.end, true,
+                 update_run);
+  }
+
+  const Table& table_;
+  const Settings& settings_;
+  Prepared* const prepared_;
+  const Isa& isa_;
+  std::vector<Totals> partials_;
+};
 
 }  // namespace
 
@@ -294,26 +457,34 @@ const std::vector<const Isa*>& supported_isas() {
   return isas;
 }
 
-void run(const Table& table, i32 stage, const Settings& settings, std::vector<Prepared>& prepared,
-         const Isa& isa, int threads) {
+void run(const Table& table, i32 first_stage, i32 last_stage, const Settings& settings,
+         std::vector<Prepared>& prepared, const Isa& isa, int threads) {
   [[maybe_unused]] const DenormalMode gradual;  // XLA calls with flushing on.
-  if (stage == kNormStage) return measure_norm(table, settings, isa, threads);
-  if (stage == kUpdateStage) count_skip(settings);
+  if (last_stage == kNormStage) return measure_norm(table, settings, isa, threads);
+  if (last_stage == kUpdateStage) count_skip(settings);
   if (skips(settings)) return;
-  prepared.resize(table.rows.size());
-  if (stage <= kUpdateStage) {
-    const bool previews = stage == kMeasureStage;
-    for (size_t r = 0; r < (previews ? table.rows.size() : table.tensor_count); ++r)
-      prepare_row(table.rows[r], settings, prepared[r], previews);
+  prepared.resize(table.rows.size() + table.scratch_bytes / sizeof(Prepared) + 1);
+  Sweeper sweeper(table, settings, prepared.data(), isa);
+  if (first_stage == last_stage) {
+    if (last_stage == kPreviewStage) sweeper.prepare(0, int(table.rows.size()), true);
+    if (last_stage == kUpdateStage) sweeper.prepare(0, table.tensor_count, false);
+    for (const Sweep& sweep : table.sweeps)
+      if (sweep.stage == last_stage) sweeper.run(sweep, threads);
+    return;
   }
-  for (const Sweep& sweep : table.sweeps) {
-    if (sweep.stage != stage) continue;
-    if (sweep.kind == SweepKind::kMeasure) {
-      measure(table, sweep, prepared.data(), reinterpret_cast<Totals*>(settings.sums), isa,
-              threads);
-    } else {
-      update(table, sweep, prepared.data(), isa, threads);
+  sweeper.prepare(table.tensor_count, int(table.rows.size()), true);
+  // A batch's sweeps follow its norm's.
+  const Sweep* const end = table.sweeps.data() + table.sweeps.size();
+  for (const Sweep* norm = table.sweeps.data(); norm < end; ++norm) {
+    if (norm->kind != SweepKind::kNorm) continue;
+    const SweepKind kind = all_traits()[norm->variant.formula].first_sweep;
+    if (kind == SweepKind::kMeasure) {
+      const auto updates = [](const Sweep& sweep) { return sweep.kind == SweepKind::kUpdate; };
+      sweeper.run_by_tensor(norm + 1, std::find_if(norm, end, updates), threads);
+      continue;
     }
+    sweeper.prepare(norm->first_row, norm->first_row + norm->row_count, false);
+    if (kind == SweepKind::kUpdate) sweeper.run(norm[1], threads);
   }
 }
 

@@ -1,21 +1,12 @@
 // One thread's N consecutive elements: load, decode, apply the rule, encode, store.
 #pragma once
 
-#include "codes.cuh"
+#include "factors.cuh"
 
 #include "../formulas.h"
 #include "../noise.h"
 
 namespace gpuopt::cuda {
-
-template <Dtype kDtype>
-struct Arithmetic {
-  using Type = float;
-};
-template <>
-struct Arithmetic<Dtype::kFloat64> {
-  using Type = double;
-};
 
 // A Variant as a type.
 template <class FormulaType, int kWeightId, int kGradId, int kStateId, bool kHasMaster>
@@ -29,15 +20,23 @@ struct Static {
   static constexpr int kVector =
       vector_elements({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   // Enough not to spill. Plain formats stay at 64, which keeps half of a multiprocessor's threads.
-  static constexpr int kRegisters = kWeight == Dtype::kFloat64 ? 128
-                                    : kState == Dtype::kUint8  ? kRegistersFor8Bit
+  static constexpr int kRegisters = kWeight == Dtype::kFloat64 || kIsFactored<Formula> ? 128
+                                    : kState == Dtype::kUint8 ? kRegistersFor8Bit
                                     : kSlots >= 3 || kHasMaster || kWeight != kGrad ? 80
                                                                                     : 64;
   static constexpr bool kRoundsWeight =
       rounds_weight({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   // Only formats that round have so many instructions that a loop for the usual Mode pays.
-  static constexpr bool kRounds = kRoundsWeight || bytes_of(kState) < 4;
+  static constexpr bool kRounds = (kRoundsWeight || bytes_of(kState) < 4) && !kIsFactored<Formula>;
   using Real = typename Arithmetic<kWeight>::Type;
+
+  static constexpr Dtype kStatisticsDtype =
+      statistics_dtype({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}}, Formula::kMeasured);
+  using Measure =
+      Static<typename formulas::MeasureOf<Formula>::Type, kWeightId, kGradId,
+             Formula::kMeasured == Measured::kSamples ? int(kStatisticsDtype) : kStateId,
+             kHasMaster>;
+  static constexpr bool kSamples = Formula::kFirstSlot == kStatistics;
 };
 
 // A tensor's written arrays from element `first` on, so that offsets fit 32 bits.
@@ -47,13 +46,17 @@ struct Cursor {
   u8* scales[kMaxScaledSlots];
   Named<typename V::Formula, typename V::Real> coefficients;
   u32 counter, flags;
+  i64 stride = 1;  // The weights to each value of state.
+  Factors<V::kStatisticsDtype> factors;
 
   GPUOPT_INLINE Cursor(const Row& row, const Prepared& prepared, i64 first)
       : coefficients(prepared.coefficients(typename V::Real{})) {
-    weight = global<char>(row.weight) + first * bytes_of(V::kWeight);
-    if (V::kMasterBytes) master = global<char>(row.master) + first * V::kMasterBytes;
+    if constexpr (kIsFactored<typename V::Formula>) factors = {row, prepared, first};
+    if constexpr (V::kSamples) stride = row.width;
+    weight = global<char>(row.weight) + first * stride * bytes_of(V::kWeight);
+    if (V::kMasterBytes) master = global<char>(row.master) + first * stride * V::kMasterBytes;
     for (int k = 0; k < V::kSlots; ++k)
-      slots[k] = global<char>(row.slots[k]) + first * bytes_of(V::kState);
+      slots[k] = global<char>(row.slots[V::Formula::kFirstSlot + k]) + first * bytes_of(V::kState);
     if constexpr (V::kState == Dtype::kUint8)
       for (int k = 0; k < V::kSlots; ++k)
         scales[k] = global<u8>(row.scales[k]) + u64(first) / kScaleBlock;
@@ -69,13 +72,20 @@ class Elements {
 
  public:
   GPUOPT_INLINE void load(const Cursor<V>& at, int i) {
-    if (!kEmits<typename V::Formula>) weight_.load(at.weight + i * bytes_of(V::kWeight));
-    master_.load(at.master + i * V::kMasterBytes);
+    if constexpr (V::kSamples && N == 1) {
+      weight_.load(at.weight + i * at.stride * bytes_of(V::kWeight));
+      master_.load(at.master + i * at.stride * V::kMasterBytes);
+    } else {
+      if (!kEmits<typename V::Formula>) weight_.load(at.weight + i * bytes_of(V::kWeight));
+      master_.load(at.master + i * V::kMasterBytes);
+    }
     GPUOPT_UNROLL
     for (int k = 0; k < V::kSlots; ++k) {
       slots_[k].load(at.slots[k] + i * bytes_of(V::kState));
       if constexpr (kScaled) scales_[k] = at.scales[k][u32(i) / kScaleBlock];
     }
+    if constexpr (kIsFactored<typename V::Formula>)
+      at.factors.load(i, at.coefficients.own.factoring, factors_);
   }
 
   // The whole warp must call this. A thread that is not `live` has loaded nothing and holds zeros.
@@ -87,8 +97,7 @@ class Elements {
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) {
       Real s[kMaxSlots] = {};
-      GPUOPT_UNROLL
-      for (int k = 0; k < V::kSlots; ++k) s[k] = slot(k, j);
+      read_state(j, s);
       const Real w = apply<typename V::Formula>(full_weight(j), g[j], s, at.coefficients, mode);
       GPUOPT_UNROLL
       for (int k = 0; k < V::kSlots; ++k) state[k][j] = s[k];
@@ -116,19 +125,34 @@ class Elements {
     for (int k = 0; k < V::kSlots; ++k) store_slot(k, at, i, state[k], draws, live);
   }
 
-  GPUOPT_INLINE void measure(const Cursor<V>& at, const PackOf<V::kGrad, N>& grad,
+  GPUOPT_INLINE void measure(const Cursor<V>& at, int i, const PackOf<V::kGrad, N>& grad,
                              Real (&sums)[kMaxSums]) const {
+    const Mode mode = Mode::of(at.flags);
+    Real state[kMaxSlots][N];
+    u32 draws[N] = {};
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) {
       Real s[kMaxSlots] = {};
+      read_state(j, s);
+      const Real g = decode<V::kGrad, N>(grad, j);
+      add_terms(full_weight(j), g, s, at.coefficients, mode, sums);
       GPUOPT_UNROLL
-      for (int k = 0; k < V::kSlots; ++k) s[k] = slot(k, j);
-      add_terms(full_weight(j), decode<V::kGrad, N>(grad, j), s, at.coefficients,
-                Mode::of(at.flags), sums);
+      for (int k = 0; k < V::kSlots; ++k) state[k][j] = s[k];
+      if constexpr (V::kWeight != Dtype::kFloat64)
+        draws[j] = draw(at.counter + u32(i + j) * kIndexStride, lanes::bits(g));
     }
+    GPUOPT_UNROLL
+    for (int k = 0; k < V::kSlots; ++k)
+      if (V::Formula::stores(k, mode)) store_slot(k, at, i, state[k], draws, true);
   }
 
  private:
+  GPUOPT_INLINE void read_state(int j, Real (&state)[kMaxSlots]) const {
+    GPUOPT_UNROLL
+    for (int k = 0; k < V::kSlots; ++k) state[k] = slot(k, j);
+    if (kIsFactored<typename V::Formula>) state[kFactorSlot] = factors_[j];
+  }
+
   GPUOPT_INLINE Real full_weight(int j) const {
     if constexpr (V::kMasterBytes == 2) {
       return join_low_bits(decode<V::kWeight, N>(weight_, j), master_.get(j));
@@ -155,7 +179,7 @@ class Elements {
     PackOf<V::kState, N> pack;
     u32 random[N];
     GPUOPT_UNROLL
-    for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + k);
+    for (int j = 0; j < N; ++j) random[j] = noise(draws[j], 1 + V::Formula::kFirstSlot + k);
     if constexpr (kScaled) {
       const u32 scale = encode_codes(V::Formula::coding(k), x, random, pack);
       // The maximum needed every holder's decoded values, so all have read the old scale.
@@ -171,6 +195,7 @@ class Elements {
   Pack<V::kMasterBytes, N> master_;
   PackOf<V::kState, N> slots_[kMaxSlots];
   u32 scales_[kMaxScaledSlots] = {};
+  Real factors_[N] = {};
 };
 
 }  // namespace gpuopt::cuda

@@ -5,18 +5,8 @@
 #include "elements.cuh"
 
 #include "../prepare.h"
-#include "../traversal.h"
-
-#ifndef GPUOPT_THREADS
-#define GPUOPT_THREADS 128
-#endif
-// Left to itself, ptxas spills to reach an occupancy that these kernels do not need.
-#define GPUOPT_KERNEL(registers) \
-  __global__ void __launch_bounds__(GPUOPT_THREADS, 65536 / (registers) / GPUOPT_THREADS)
 
 namespace gpuopt::cuda {
-
-constexpr int kThreads = GPUOPT_THREADS;
 
 // All loads come before the first store, which the compiler cannot arrange past possible aliases.
 template <class V, int N, int kPacks, bool kMasked>
@@ -48,15 +38,13 @@ GPUOPT_INLINE void update_tile(const Cursor<V>& at, const char* grad, bool grad_
 template <class V>
 GPUOPT_KERNEL(V::kRegisters)
 update_dense(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 chunk_size) {
-  const int r = row_of_chunk(global<const i32>(starts), int(row_count), blockIdx.x);
-  const Row& row = global<const Row>(rows)[r];
-  const i64 first = i64(blockIdx.x - global<const i32>(starts)[r]) * chunk_size;
-  const Cursor<V> at(row, global<const Prepared>(prepared)[r], first);
+  const auto [row, ready, chunk] = locate(rows, starts, prepared, row_count);
+  const i64 first = chunk * chunk_size;
+  const Cursor<V> at(row, ready, first);
   if (at.flags & Prepared::kSkip) return;
   const int count = int(row.size - first < chunk_size ? row.size - first : chunk_size);
   const char* grad = global<const char>(row.grad) + first * bytes_of(V::kGrad);
   const u32 alignment = row.flags;
-  const Mode mode = Mode::of(at.flags);
 
   constexpr int kPacks = V::kVector == 8 ? 1 : 2;
   constexpr int kTile = kThreads * V::kVector * kPacks;
@@ -69,17 +57,17 @@ update_dense(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 chunk_size) 
     } else if (alignment & Row::kGradAligned) {
       GPUOPT_NO_UNROLL
       for (; done + kTile <= count; done += kTile)
-        update_tile<V, V::kVector, kPacks, false>(at, grad, true, mode, done, count);
+        update_tile<V, V::kVector, kPacks, false>(at, grad, true, Mode::of(at.flags), done, count);
     } else {
       GPUOPT_NO_UNROLL
       for (; done + kTile <= count; done += kTile)
-        update_tile<V, V::kVector, kPacks, false>(at, grad, false, mode, done, count);
+        update_tile<V, V::kVector, kPacks, false>(at, grad, false, Mode::of(at.flags), done, count);
     }
   }
   // Tails and misaligned weights: neighbouring threads take neighbouring elements.
   GPUOPT_NO_UNROLL
   for (; done < count; done += 4 * kThreads)
-    update_tile<V, 1, 4, true>(at, grad, true, mode, done, count);
+    update_tile<V, 1, 4, true>(at, grad, true, Mode::of(at.flags), done, count);
 }
 
 // Adds up one column of a run's gradient rows, in key order.
@@ -99,10 +87,7 @@ GPUOPT_INLINE auto sum_of_run(const Row& row, const SparseRun& run, i64 column) 
 template <class V>
 GPUOPT_KERNEL(V::kRegisters)
 update_sparse(i64 rows, i64 starts, i64 prepared, i64 row_count, i64) {
-  const int r = row_of_chunk(global<const i32>(starts), int(row_count), blockIdx.x);
-  const Row& row = global<const Row>(rows)[r];
-  const Prepared& ready = global<const Prepared>(prepared)[r];
-  const i64 chunk = blockIdx.x - global<const i32>(starts)[r];
+  const auto [row, ready, chunk] = locate(rows, starts, prepared, row_count);
   const SparseRun run = sparse_run(row, global<const i64>(row.keys), chunk, V::Formula::kSparse);
   if (run.row < 0 || (ready.flags & Prepared::kSkip)) return;
   for (i64 column = 0; column < row.width; column += kThreads) {
@@ -116,19 +101,6 @@ update_sparse(i64 rows, i64 starts, i64 prepared, i64 row_count, i64) {
     }
     element.update(at, threadIdx.x, g, Mode::of(at.flags), live);
   }
-}
-
-// Thread 0 receives the sum, taken in a fixed order.
-GPUOPT_INLINE double block_sum(double x) {
-  __shared__ double of_warp[kThreads / 32];
-  GPUOPT_UNROLL
-  for (int lane = 16; lane > 0; lane /= 2) x += __shfl_xor_sync(kWholeWarp, x, lane);
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
-  __syncthreads();
-  if (threadIdx.x == 0)
-    for (int warp = 1; warp < kThreads / 32; ++warp) x += of_warp[warp];
-  __syncthreads();  // The next sum writes `of_warp` again.
-  return x;
 }
 
 // Alignment changes how a thread loads its elements but not which, so it cannot change the sum.
@@ -217,26 +189,25 @@ GPUOPT_INLINE void measure_elements(const Cursor<V>& at, const char* grad, int i
   Elements<V, N> elements;
   PackOf<V::kGrad, N> grads;
   elements.load(at, i);
-  grads.load(grad + i * bytes_of(V::kGrad));
-  elements.measure(at, grads, sums);
+  grads.load(grad + i * (N == 1 ? at.stride : 1) * bytes_of(V::kGrad));
+  elements.measure(at, i, grads, sums);
 }
 
 // As for the norm, alignment changes how a thread loads its elements but not which.
-template <class V>
+template <class Updated, class V = typename Updated::Measure>
 GPUOPT_KERNEL(V::kRegisters)
 measure(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 partials) {
-  const int r = row_of_chunk(global<const i32>(starts), int(row_count), blockIdx.x);
-  const Row& row = global<const Row>(rows)[r];
-  const i64 first = i64(blockIdx.x - global<const i32>(starts)[r]) * kMeasuredElements;
-  const Cursor<V> at(row, global<const Prepared>(prepared)[r], first);
-  if (at.flags & Prepared::kSkip) return;
-  const int count =
-      int(row.size - first < kMeasuredElements ? row.size - first : kMeasuredElements);
-  const char* grad = global<const char>(row.grad) + first * bytes_of(V::kGrad);
+  const auto [row, ready, block] = locate(rows, starts, prepared, row_count);
+  const i64 first = block * kMeasuredElements;
+  const Cursor<V> at(row, ready, first);
+  const i64 left =
+      at.flags & Prepared::kSkip ? 0 : (V::kSamples ? samples_of(row) : row.size) - first;
+  const int count = int(left < kMeasuredElements ? left : kMeasuredElements);
+  const char* grad = global<const char>(row.grad) + first * at.stride * bytes_of(V::kGrad);
   constexpr int N = V::kVector;
   typename V::Real sums[kMaxSums] = {};
   int i = int(threadIdx.x) * N;
-  if ((row.flags & Row::kWrittenAligned) && (row.flags & Row::kGradAligned)) {
+  if ((row.flags & Row::kWrittenAligned) && (row.flags & Row::kGradAligned) && at.stride == 1) {
     GPUOPT_NO_UNROLL
     for (; i + N <= count; i += kThreads * N) measure_elements<V, N>(at, grad, i, sums);
   }
@@ -247,7 +218,7 @@ measure(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 partials) {
   }
   GPUOPT_UNROLL
   for (int k = 0; k < kMaxSums; ++k) {
-    const double sum = block_sum(sums[k]);
+    const double sum = k < V::Formula::kSums ? block_sum(sums[k]) : 0;
     if (threadIdx.x == 0) global<double>(partials)[i64(blockIdx.x) * kMaxSums + k] = sum;
   }
 }
@@ -275,9 +246,12 @@ prepare(i64 rows, i64 settings_address, i64 prepared, i64 row_count, i64 rate_bi
   const Settings& settings = *global<const Settings>(settings_address);
   const i64 r = i64(blockIdx.x) * kThreads + threadIdx.x;
   if (r == 0 && !kPreviews) count_skip(settings);
-  if (r < row_count)
-    prepare_row(global<const Row>(rows)[r], settings, global<Prepared>(prepared)[r], kPreviews,
-                __hiloint2double(int(rate_bits >> 32), int(rate_bits)));
+  if (r >= row_count) return;
+  const Row& row = global<const Row>(rows)[r];
+  Prepared& out = global<Prepared>(prepared)[r];
+  if (kPreviews) out.scratch = prepared + row_count * sizeof(Prepared) + row.scratch;
+  prepare_row(row, settings, out, kPreviews,
+              __hiloint2double(int(rate_bits >> 32), int(rate_bits)));
 }
 
 }  // namespace gpuopt::cuda

@@ -15,14 +15,15 @@ from tests.support.runs import python
 FP32_ADAMW = Variant(FORMULAS["Adam"], "float32", "float32", "float32", False, False)
 
 
-def expected_widths(variant):
+def expected_widths(variant, reads):
     """The access widths in bits when each thread moves 16 bytes of the widest array."""
     master = (
         {"bfloat16": ["uint16"], "float16": ["float32"]}[variant.weight] if variant.master else []
     )
     state = [variant.state] if variant.formula.slots else []
     sizes = [numpy_dtype(name).itemsize for name in (variant.weight, variant.grad, *master, *state)]
-    return {128 * size // max(sizes) for size in sizes} | (
+    moved = sizes if reads else [sizes[0], *sizes[2:]]
+    return {128 * size // max(sizes) for size in moved} | (
         {8} if variant.state == "uint8" else set()
     )
 
@@ -45,9 +46,10 @@ def test_kernels_compile_to_wide_accesses_without_spills(backend, part):
             assert report["widest_load"] >= 128, report
         if "accesses" in report:
             assert (report["shared"], report["generic"]) == (0, 0), report
-            assert {int(access[2:]) for access in report["accesses"]} == expected_widths(variant), (
-                report
-            )
+            # Factors are read too, one for a row and a vector of them for the columns.
+            kinds = "ST" if variant.formula.is_factored else ("LD", "ST")
+            widths = {int(access[2:]) for access in report["accesses"] if access.startswith(kinds)}
+            assert widths == expected_widths(variant, reads=kinds != "ST"), report
             if variant == FP32_ADAMW and report["target"] == "sm_90":
                 assert report["accesses"] == {"LD128": 8, "ST128": 6}
                 assert report["registers"] <= 64

@@ -12,6 +12,10 @@ from gpuopt.spec import table
 from tests.support.runs import python
 
 
+def constant(name):
+    return "k" + name.title().replace("_", "")
+
+
 def test_the_tables_have_one_layout():
     layouts = {}
     for struct in (
@@ -24,15 +28,15 @@ def test_the_tables_have_one_layout():
     ):
         name = struct.__name__
         layouts[name] = ctypes.sizeof(struct)
-        fields = [field for field, _ in struct._fields_ if field != "padding"]
+        fields = [field for field, _ in struct._fields_]
         layouts |= {f"{name}.{field}": getattr(struct, field).offset for field in fields}
         for flag in getattr(table, f"{name}Flag", ()):
-            layouts[f"{name}::k{flag.name.title().replace('_', '')}"] = flag
+            layouts[f"{name}::{constant(flag.name)}"] = flag
     layouts |= {f"Field::k{field.name.title()}": field for field in table.Field}
-    layouts |= {f"SweepKind::k{kind.name.title()}": kind for kind in table.SweepKind}
-    stages = table.NORM_STAGE, table.MEASURE_STAGE, table.UPDATE_STAGE
-    layouts |= zip(("kNormStage", "kMeasureStage", "kUpdateStage"), stages, strict=True)
-    layouts["kMeasuredElements"] = table.MEASURED_ELEMENTS
+    layouts |= {f"SweepKind::{constant(kind.name)}": kind for kind in table.SweepKind}
+    stages = [name for name in vars(table) if name.endswith("_STAGE")]
+    sizes = "MEASURED_ELEMENTS STATISTICS RUN_ROWS NARROW_WIDTH SHORT_HEIGHT TOTAL_COLUMNS"
+    layouts |= {constant(name): getattr(table, name) for name in (*stages, *sizes.split())}
     assert layouts == native.layouts()
     assert table.SCALAR.size == layouts["Scalar"]
     assert table.GROUP_END.size == layouts["Group"] - layouts["Group.formula"]

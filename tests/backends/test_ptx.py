@@ -39,7 +39,7 @@ def test_a_false_alignment_hint_traps():
     ("file", "right", "wrong", "report"),
     [
         ("lanes.cuh", "rcp.approx.ftz.f32", "rsqrt.approx.ftz.f32", "weight differs"),
-        ("kernels.cuh", "__syncthreads();", "", "differs"),
+        ("block.cuh", "__syncthreads();", "", "differs"),
     ],
     ids=["inline assembly", "missing barrier"],
 )

@@ -38,10 +38,12 @@ def test_kernel_bodies_are_clean(part):
 )
 def test_a_planted_fault_is_caught(tmp_path, right, wrong, report):
     sources = shutil.copytree(compiler.source_folder(), tmp_path / "sources")
-    kernels = sources / "cuda/kernels.cuh"
-    assert right in kernels.read_text()
+    files = [sources / "cuda" / name for name in ("kernels.cuh", "block.cuh")]
+    (kernels,) = [file for file in files if right in file.read_text()]
     kernels.write_text(kernels.read_text().replace(right, wrong))
     dense = next(
-        k for k, variant in enumerate(COVER) if not variant.sparse and variant.grad == "float32"
+        k
+        for k, variant in enumerate(COVER)
+        if not variant.sparse and variant.grad == "float32" and not variant.formula.measures
     )
     assert report in sanitized(sources, dense, len(COVER)).stderr

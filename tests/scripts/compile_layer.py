@@ -5,9 +5,9 @@ import json
 import sys
 
 from gpuopt import rules
-from gpuopt.backends.gpu import Measure, PartialNorms, Prepare, TotalNorm, TotalSums
+from gpuopt.backends.gpu import Factor, Measure, PartialNorms, Prepare, TotalNorm, TotalSums
 from gpuopt.dispatch import variants
-from gpuopt.spec.rule import Traversal
+from gpuopt.spec.rule import SweepKind, Traversal
 from gpuopt.spec.table import Variant
 from perf.compiled import offline
 from perf.compiled.compiler_report import ADAMW_FORMATS
@@ -18,13 +18,15 @@ cover = variants.pairwise_cover()
 norms = [PartialNorms(variant.grad, variant.traversal) for variant in cover]
 others = [Prepare(tuple(rules.FORMULAS.values())), TotalNorm(), *dict.fromkeys(norms)]
 measures = [Measure(variant) for variant in cover if variant.formula.measures]
-preview = Prepare((rules.FORMULAS["Lamb"],), previews=True)
-kernels = [*cover, *others, *measures, TotalSums(), preview]
+preview = Prepare(tuple(f for f in rules.FORMULAS.values() if f.measures), previews=True)
+factors = [Factor(SweepKind.FACTOR, grad) for grad in ("bfloat16", "float32", "float64")]
+factors += [Factor(kind, "float32") for kind in (SweepKind.TOTAL_FACTORS, SweepKind.KEEP_FACTORS)]
+kernels = [*cover, *others, *measures, TotalSums(), preview, *factors]
 # Everything for the target GPU. For the rest, a rotation and one kernel of each kind.
 jobs = [(kernel, "sm_90") for kernel in [*kernels, *ADAMW_FORMATS.values()]]
 rest = [t for t in targets if t != "sm_90"]
 jobs += [(kernel, rest[k % len(rest)]) for k, kernel in enumerate(kernels[::4])]
-samples = *others[:3], ADAMW_FORMATS["bf16, 8-bit state"], measures[0], TotalSums()
+samples = *others[:3], ADAMW_FORMATS["bf16, 8-bit state"], measures[0], TotalSums(), factors[0]
 jobs += [(kernel, target) for target in rest for kernel in samples]
 
 for kernel, target in list(dict.fromkeys(jobs))[part::2]:

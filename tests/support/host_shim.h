@@ -127,6 +127,11 @@ T __ldcs(const T* address) {
 }
 
 template <class T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+template <class T>
 void __stcs(T* address, T value) {
   *address = value;
 }

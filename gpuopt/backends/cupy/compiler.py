@@ -8,7 +8,7 @@ import importlib.util
 from pathlib import Path
 
 from gpuopt.backends.cupy import disk_cache
-from gpuopt.backends.gpu import Kernel, Measure, PartialNorms, Prepare, TotalNorm, Tuning
+from gpuopt.backends.gpu import Factor, Kernel, Measure, PartialNorms, Prepare, TotalNorm, Tuning
 from gpuopt.spec.table import Variant, dtype_code
 
 FLAGS: tuple[str, ...] = ("--std=c++17", "--fmad=false")
@@ -36,6 +36,8 @@ def kernel_name(kernel: Kernel) -> str:
         return f"gpuopt::cuda::measure<{_as_type(kernel.variant)}>"
     if isinstance(kernel, PartialNorms):
         return f"gpuopt::cuda::partial_norms<{dtype_code(kernel.grad)}, {kernel.traversal:d}>"
+    if isinstance(kernel, Factor):
+        return f"gpuopt::cuda::{kernel.kind.name.lower()}<{dtype_code(kernel.grad)}>"
     if isinstance(kernel, Prepare):
         return f"gpuopt::cuda::prepare<{kernel.previews:d}>"
     return f"gpuopt::cuda::total_{'norm' if isinstance(kernel, TotalNorm) else 'sums'}<>"

@@ -10,7 +10,7 @@ from gpuopt.arrays import CPU, Device, Library
 from gpuopt.backends.numpy.tensor import FlatTensor
 from gpuopt.backends.protocol import Backend, Engine, Settings, Staged, Table
 from gpuopt.backends.settings import host_value
-from gpuopt.spec.table import MEASURE_STAGE, NORM_STAGE, UPDATE_STAGE, Variant
+from gpuopt.spec.table import MEASURE_STAGE, NORM_STAGE, PREVIEW_STAGE, UPDATE_STAGE, Variant
 
 
 class NumpyEngine(Engine):
@@ -29,8 +29,8 @@ class NumpyEngine(Engine):
     def run(self, stage: int) -> None:
         if stage == NORM_STAGE:
             self._measure_norm()
-        elif stage == MEASURE_STAGE:
-            self._measure()
+        elif stage in (PREVIEW_STAGE, MEASURE_STAGE):
+            self._measure(stage)
         elif stage == UPDATE_STAGE:
             self._update()
 
@@ -46,11 +46,14 @@ class NumpyEngine(Engine):
         clip = min(1.0, self._max_norm / (norm + 1e-6)) if self._max_norm else 1.0
         return float(clip / self._grad_scale)
 
-    def _measure(self) -> None:
+    def _measure(self, stage: int) -> None:
         if self._sums is None or (factor := self._grad_factor()) is None:
             return
         for tensor in self._tensors:
-            if (rule := self._rules[tensor.group]).formula.measures:
+            rule = self._rules[tensor.group]
+            if stage == PREVIEW_STAGE:
+                tensor.advance_factors(rule, factor)
+            elif rule.formula.measures and not rule.is_idle:
                 self._sums[tensor.position] = tensor.measure(rule, factor)
 
     def _update(self) -> None:
@@ -60,7 +63,8 @@ class NumpyEngine(Engine):
             return
         for tensor in tensors:
             totals = None if self._sums is None else self._sums[tensor.position].tolist()
-            tensor.update(self._rules[tensor.group], factor, totals)
+            if not (rule := self._rules[tensor.group]).is_idle:
+                tensor.update(rule, factor, totals)
 
 
 class NumpyBackend(Backend):

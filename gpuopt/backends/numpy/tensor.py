@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpuopt import arrays, rules
+from gpuopt.backends.numpy.factors import Factors
 from gpuopt.backends.protocol import Staged
+from gpuopt.rules.adafactor import Factored
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.encodings import Words
-from gpuopt.spec.rule import Rule, Slot, StateValues, Traversal
+from gpuopt.spec.rule import Measured, Rule, Slot, StateValues, Traversal
 from gpuopt.spec.state import COUNT
-from gpuopt.spec.table import MAX_SUMS
+from gpuopt.spec.table import MAX_SUMS, STATISTICS
 
 Indices = NDArray[np.int64]
 
@@ -24,19 +26,21 @@ def _as_reals(flat: NDArray[Any]) -> NDArray[Any]:
     return flat.view(flat.real.dtype) if flat.dtype.kind == "c" else flat
 
 
+def _penalised(rule: Rule, w: NDArray[Any], g: NDArray[Any]) -> NDArray[Any]:
+    """`g` is already unscaled and clipped."""
+    g = -g if rule.maximize else g
+    return g + rule.weight_decay * w if rule.weight_decay and not rule.decoupled_weight_decay else g
+
+
 def _apply(
     rule: Rule, w: NDArray[Any], g: NDArray[Any], state: StateValues, t: int, sparse: bool
 ) -> Any:
-    """The new weight. `g` is already unscaled and clipped."""
-    if rule.maximize:
-        g = -g
-    if rule.formula.emits:
-        return rule.change(g, state, t)
-    if rule.formula.measures:
+    """The new weight, or the direction that an emit stores for it."""
+    if rule.formula.measures:  # Its change includes any decoupled decay.
         state["weight"] = w
-    elif rule.weight_decay and not rule.decoupled_weight_decay:
-        g = g + rule.weight_decay * w
-    change = (rule.change_of_rows if sparse else rule.change)(g, state, t)
+    change = (rule.change_of_rows if sparse else rule.change)(_penalised(rule, w, g), state, t)
+    if rule.formula.emits:
+        return change
     if rule.decoupled_weight_decay and not rule.formula.measures:
         w = rule.decayed(w, state[rule.slots[0].key] if len(rule.slots) > 1 else change)
     return w - change
@@ -48,7 +52,9 @@ class FlatTensor:
         self.group, self._seed, self.norm_weight = tensor.group, tensor.seed, tensor.norm_weight
         self.position = tensor.position
         self._format, self._slots = param.format, param.rule.slots
-        self._param, self._order = param, tensor.order
+        self._param, self._order, self._cut = param, tensor.order, tensor.cut
+        self._statistics = [statistic.key for statistic in param.rule.statistics(len(param.shape))]
+        self._factors: Factors | None = None
 
         def flat(array: arrays.Array) -> NDArray[Any]:
             host = arrays.to_numpy(array)
@@ -89,29 +95,53 @@ class FlatTensor:
     def sum_of_squares(self) -> float:
         return sum(float(np.square(g, dtype=np.float64).sum()) for _, g in self._pieces())
 
+    @property
+    def _next_step(self) -> int:
+        return int(self._stored[COUNT.key][0]) + 1
+
+    def advance_factors(self, rule: Rule, grad_factor: float) -> None:
+        if isinstance(rule, Factored):
+            g = (self._grad.astype(self._math) * grad_factor).reshape(self._param.view.shape)
+            statistics = [self._stored[key] for key in self._statistics]
+            factoring = rule.factoring(self._next_step, g.dtype)
+            self._factors = Factors(g, statistics, factoring, self._cut)
+
+    def _load_state(self, indices: Indices) -> StateValues:
+        state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}
+        return state | {"factor": self._factors.at(indices)} if self._factors else state
+
     def measure(self, rule: Rule, grad_factor: float) -> list[float]:
         """Its `table.Totals`."""
-        sums = np.zeros(MAX_SUMS)
+        sums, step, stride = np.zeros(MAX_SUMS), self._next_step, self._param.stride
+        sampled = self._statistics if rule.formula.measured is Measured.SAMPLES else []
+        if self._factors:
+            self._factors.keep()
         for indices, g in self._pieces():
-            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}
+            g, indices = g[indices % stride == 0], indices[indices % stride == 0]
+            w, samples = self._load_weight(indices), indices // stride
+            state = {key: self._stored[key][samples].astype(self._math) for key in sampled}
+            state = state or self._load_state(indices)
             for k, term in enumerate(
-                rule.terms(g * grad_factor, self._load_weight(indices), state)
+                rule.terms(_penalised(rule, w, g * grad_factor), w, state, step)
             ):
                 sums[k] += term.sum(dtype=np.float64)
+            for k, key in enumerate(sampled, 1 + STATISTICS):
+                noise = encodings.noise(encodings.draw(self._seed, step, samples, g), k)
+                self._store_rounded(self._stored[key], samples, state[key], noise)
         return [*sums, self._weight.size]
 
     def update(self, rule: Rule, grad_factor: float, totals: list[float] | None) -> None:
-        self._stored[COUNT.key] += 1
-        step = int(self._stored[COUNT.key][0])
+        step = self._next_step
+        of_tensor: StateValues = {"totals": totals} if rule.formula.measures else {}
+        self._stored[COUNT.key] += rule.counts(of_tensor)
         if isinstance(rule, rules.Muon):
             self._update_matrices(rule, grad_factor, step)
             return
-        of_tensor: StateValues = {"totals": totals} if rule.formula.measures else {}
         if key := rule.formula.memo:
             self._stored[key][:] = rule.next_memo(of_tensor | {key: self._stored[key][0]}, step)
             of_tensor[key] = float(self._stored[key][0])
         for indices, g in self._pieces():
-            state = {slot.key: self._load_slot(slot, indices) for slot in self._slots} | of_tensor
+            state = self._load_state(indices) | of_tensor
             w, sparse = self._load_weight(indices), self._rows is not None
             w = _apply(rule, w, g * grad_factor, state, step, sparse)
             drawn = self._draw_for_weight(step, indices, g)

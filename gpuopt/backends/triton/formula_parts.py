@@ -17,6 +17,8 @@ class Step(NamedTuple):
     sparse: tl.tensor
     in_float64: tl.tensor
     decay: tl.tensor
+    shrink: tl.tensor  # As decoupled decay has it.
+    is_decoupled: tl.tensor
     totals: tl.tensor  # Their address, or zero until the measure has run.
     row: tl.tensor  # Its address,
     writes: tl.tensor  # and whether this thread may change the tensor's state.
@@ -35,16 +37,22 @@ class Coefficients(NamedTuple):
 
 
 @triton.jit
+def penalised(w: tl.tensor, g: tl.tensor, c: Coefficients, V: tl.constexpr) -> tl.tensor:
+    g = g * c.grad_factor
+    if V.takes_l2 and not V.is_usual:
+        g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
+    return g
+
+
+@triton.jit
 def apply(
     w: tl.tensor, g: tl.tensor, state: tl.tuple, c: Coefficients, V: tl.constexpr
 ) -> tl.tuple:
     """The new weight and state."""
-    g = g * c.grad_factor
+    g = penalised(w, g, c, V)
     alternative = (c.flags & memory.ALTERNATIVE) != 0
     if V.is_usual:
         alternative = tl.full((), 0, tl.int1)
-    elif not (V.emits or V.measures):
-        g = tl.where((c.flags & memory.L2) != 0, tl.fma(c.l2, w, g), g)
     UPDATE: tl.constexpr = V.update
     if V.measures:
         direction, state, _ = UPDATE(g, w, state, c.own, alternative, V)

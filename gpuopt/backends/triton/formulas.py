@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from gpuopt import rules
+from gpuopt.backends.triton import adafactor, prodigy
 from gpuopt.backends.triton.formula_parts import (
     Step,
     add_square,
@@ -257,7 +258,7 @@ def nadam(g: tl.tensor, state: tl.tuple, own: tl.tuple, _: tl.tensor, V: tl.cons
 
 @triton.jit
 def prepare_lamb(step: Step, numbers: tl.tuple) -> tl.tuple:
-    eps, b1, b2, steps_taken, max_lr, packed = numbers
+    eps, b1, b2, steps_taken, max_lr, packed = numbers[:6]
     flags, t = packed.to(tl.int32), steps_taken.to(tl.int64) + 1
     corrects, averages, clips = (flags & 1) != 0, (flags & 2) != 0, (flags & 4) != 0
     always_adapts, cautious, decouples = (flags & 8) != 0, (flags & 16) != 0, (flags & 32) != 0
@@ -317,6 +318,12 @@ FORMULAS = {
     "Nadam": (prepare_nadam, nadam),
     "Lamb": (prepare_lamb, lamb),
     "Muon": (prepare_muon, momentum),
+    "Prodigy": (prodigy.prepare, prodigy.update),
+    "ProdigyMomentum": (prodigy.prepare, prodigy.update),
+    "Adafactor": (adafactor.prepare_torch, adafactor.update),
+    "TransformersAdafactor": (adafactor.prepare_transformers, adafactor.update),
+    "TransformersAdafactorMomentum": (adafactor.prepare_transformers_momentum, adafactor.update),
 }
+SAMPLES = prodigy.prepare_samples, prodigy.samples  # What a measure of samples runs.
 if missing := rules.FORMULAS.keys() - FORMULAS.keys():
     raise ImportError(f"gpuopt/backends/triton/formulas.py lacks {', '.join(sorted(missing))}")

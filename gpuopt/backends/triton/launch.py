@@ -16,6 +16,7 @@ from gpuopt import extension
 from gpuopt.backends import formula_index
 from gpuopt.backends.gpu import (
     Arguments,
+    Factor,
     Kernel,
     Launcher,
     Measure,
@@ -25,9 +26,9 @@ from gpuopt.backends.gpu import (
     TotalSums,
     Tuning,
 )
-from gpuopt.backends.triton import formulas, measure, norm, prepare, update
-from gpuopt.spec import table
-from gpuopt.spec.rule import Coding
+from gpuopt.backends.triton import factor, formulas, measure, norm, prepare, update
+from gpuopt.spec import formats, table
+from gpuopt.spec.rule import Coding, Measured, Slot
 from gpuopt.spec.table import Variant
 
 _STORED = {
@@ -84,6 +85,10 @@ class UpdateConstants(GradientConstants):
     emits: bool
     measures: bool
     may_be_cautious: bool
+    takes_l2: bool
+    is_factored: bool
+    sums: int
+    first_slot: int
     slots: int
     codings: int  # Two bits for each slot.
     has_moments: bool
@@ -132,6 +137,10 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         emits=variant.formula.emits,
         measures=variant.formula.measures,
         may_be_cautious=variant.formula.may_be_cautious,
+        takes_l2=variant.formula.takes_l2,
+        is_factored=variant.formula.is_factored,
+        sums=table.MAX_SUMS if variant.formula.measured is Measured.SLOTS else 2,
+        first_slot=0,
         slots=len(slots),
         codings=sum(slot.coding << 2 * k for k, slot in enumerate(slots)),
         has_moments=variant.formula.has_moments,
@@ -151,7 +160,11 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
         weight.primitive_bitwidth < 32 and not variant.master
     )
     # That loop has no fine codes.
-    if not (ptx and rounds) or any(slot.coding is Coding.FINE for slot in slots):
+    if (
+        not (ptx and rounds)
+        or variant.formula.is_factored
+        or any(slot.coding is Coding.FINE for slot in slots)
+    ):
         return constants
     # With 8-bit state, a tile twice as long halves the instructions that go to its six addresses.
     tile = Tile(
@@ -161,14 +174,28 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
     return replace(constants, has_usual=True, usual=usual)
 
 
+def _measure_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateConstants:
+    tuning = tuning._replace(evict_first=False)  # The update will read the same bytes again.
+    if (formula := variant.formula).measured is not Measured.SAMPLES:
+        return _update_constants(variant, tuning, ptx)
+    dtype = formats.statistics_dtype(
+        formula.measured, variant.weight, variant.state, variant.master
+    )
+    of_samples = replace(formula, slots=(Slot("", Coding.SIGNED),) * 2)
+    constants = _update_constants(variant._replace(formula=of_samples, state=dtype), tuning, ptx)
+    return replace(constants, update=formulas.SAMPLES[1], first_slot=table.STATISTICS)
+
+
 def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[Any, Constants]:
     shared = _sources_digest(), 32 * tuning.warps
     if isinstance(kernel, Variant):
         function = update.update_sparse if kernel.sparse else update.update_dense
         return function, _update_constants(kernel, tuning, ptx)
-    if isinstance(kernel, Measure):  # The update will read the same bytes again.
-        kept = tuning._replace(evict_first=False)
-        return measure.measure, _update_constants(kernel.variant, kept, ptx)
+    if isinstance(kernel, Measure):
+        return measure.measure, _measure_constants(kernel.variant, tuning, ptx)
+    if isinstance(kernel, Factor):
+        constants = GradientConstants(*shared, _STORED[kernel.grad], _arithmetic(kernel.grad), 0)
+        return getattr(factor, kernel.kind.name.lower()), constants
     if isinstance(kernel, TotalSums):
         return measure.total_sums, Constants(*shared)
     if isinstance(kernel, PartialNorms):
@@ -177,7 +204,8 @@ def _function_and_constants(kernel: Kernel, tuning: Tuning, ptx: bool) -> tuple[
     if isinstance(kernel, Prepare):
         chain = None
         for formula in kernel.formulas:
-            own_prepare = formulas.FORMULAS[formula.name][0]
+            samples = kernel.previews and formula.measured is Measured.SAMPLES
+            own_prepare, _ = formulas.SAMPLES if samples else formulas.FORMULAS[formula.name]
             chain = FormulaChain(
                 formula_index.INDEX[formula],
                 own_prepare,

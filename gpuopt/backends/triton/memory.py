@@ -32,6 +32,7 @@ MAX_NUMBERS, SHARED_COEFFICIENTS, OWN_COEFFICIENTS = map(
 )
 MAX_SLOTS, MAX_SCALED_SLOTS = map(tl.constexpr, (table.MAX_SLOTS, table.MAX_SCALED_SLOTS))
 MAX_SUMS, MEASURED_ELEMENTS = map(tl.constexpr, (table.MAX_SUMS, table.MEASURED_ELEMENTS))
+STATISTICS = tl.constexpr(table.STATISTICS)
 TOTALS_BYTES = tl.constexpr(ctypes.sizeof(table.Totals))
 
 WRITTEN_ALIGNED, GRAD_ALIGNED = _flags(RowFlag.WRITTEN_ALIGNED, RowFlag.GRAD_ALIGNED)
@@ -39,6 +40,8 @@ SPARSE, IN_FLOAT64, ABSORBS = _flags(RowFlag.SPARSE, RowFlag.FLOAT64, RowFlag.AB
 MAXIMIZE, DECOUPLED_DECAY, CAUTIOUS_DECAY = _flags(*GroupFlag)
 SKIP, L2, ALTERNATIVE = _flags(PreparedFlag.SKIP, PreparedFlag.L2, PreparedFlag.ALTERNATIVE)
 UNUSUAL_ROOT, CAUTIOUS = _flags(PreparedFlag.UNUSUAL_ROOT, PreparedFlag.CAUTIOUS)
+# A formula's own flag, which stays in `prepare`: this step does not advance the count.
+UNCOUNTED = tl.constexpr(1 << 30)
 DENSE, EVERY_ROW = _flags(Traversal.DENSE, Traversal.EVERY_ROW)
 FLOAT64, INT32, INT64 = (tl.constexpr(table.dtype_code(d)) for d in ("float64", "int32", "int64"))
 

@@ -56,7 +56,6 @@ def prepare(
     else:
         tl.debug_barrier()  # The compiler may have several threads read one count.
         writes = tl.where(live, skip, 1) == 0
-        memory.write_number(count_at, count_dtype, count, writes)
         counts_skip = (skip != 0) & (tl.program_id(0) == 0)
         memory.write_scalar(settings + SETTINGS.skipped, skipped, counts_skip)
 
@@ -78,7 +77,7 @@ def prepare(
         position = read(row + ROW.position, tl.int32).to(tl.int64)
         totals = read(settings + SETTINGS.sums, tl.int64) + position * memory.TOTALS_BYTES
     sparse, in_float64 = row_flags & memory.SPARSE, row_flags & memory.IN_FLOAT64
-    step = Step(count, lr, sparse, in_float64, decay, totals, row, writes)
+    step = Step(count, lr, sparse, in_float64, decay, shrink, decoupled, totals, row, writes)
 
     out = prepared + r * PREPARED.bytes
     _write_coefficients(out, 0, (grad_factor, l2), step.in_float64, live)
@@ -90,7 +89,14 @@ def prepare(
     flags = tl.where(l2 != 0, memory.L2, 0) | skip
     flags |= tl.where(((options & memory.CAUTIOUS_DECAY) != 0) & (decay != 0), memory.CAUTIOUS, 0)
     FORMULAS: tl.constexpr = P.formulas
-    _prepare_formulas(FORMULAS, step, numbers, shrink, formula, flags, out, live)
+    flags |= _prepare_formulas(FORMULAS, step, numbers, formula, out, live)
+    write(out + PREPARED.flags, tl.int32, flags & (memory.UNCOUNTED - 1), live)
+    if P.previews:
+        scratch = prepared + row_count * PREPARED.bytes + read(row + ROW.scratch, tl.int64)
+        write(out + PREPARED.scratch, tl.int64, scratch, live)
+    else:
+        counts = (flags & (memory.SKIP + memory.UNCOUNTED)) == 0
+        memory.write_number(count_at, count_dtype, count, writes & counts)
 
 
 @triton.jit
@@ -98,28 +104,34 @@ def _prepare_formulas(
     F: tl.constexpr,
     step: Step,
     numbers: tl.tuple,
-    shrink: tl.tensor,
     formula: tl.tensor,
-    flags: tl.tensor,
     out: tl.tensor,
     live: tl.tensor,
-) -> None:
-    """Every thread computes each formula of the chain `F`, and keeps its own tensor's."""
+) -> tl.tensor:
+    """Every thread computes each formula of the chain `F`, and keeps its own tensor's flags."""
     PREPARE: tl.constexpr = F.prepare
     is_own = formula == F.index
-    writes = step.writes & is_own
     own_step = Step(
-        step.count, step.lr, step.sparse, step.in_float64, step.decay, step.totals, step.row, writes
+        step.count,
+        step.lr,
+        step.sparse,
+        step.in_float64,
+        step.decay,
+        step.shrink,
+        step.is_decoupled,
+        step.totals,
+        step.row,
+        step.writes & is_own,
     )
     if F.measures:
-        own_shrink, rate, own_flags, own = PREPARE(own_step, numbers)
+        shrink, rate, flags, own = PREPARE(own_step, numbers)
     else:
-        own_shrink = shrink
-        rate, own_flags, own = PREPARE(own_step, numbers)
-    mine = live & is_own
-    _write_coefficients(out, 2, (own_shrink, rate), step.in_float64, mine)
-    _write_coefficients(out, memory.SHARED_COEFFICIENTS, own, step.in_float64, mine)
-    write(out + PREPARED.flags, tl.int32, flags | own_flags, mine)
+        shrink = step.shrink
+        rate, flags, own = PREPARE(own_step, numbers)
+    _write_coefficients(out, 2, (shrink, rate), step.in_float64, live & is_own)
+    _write_coefficients(out, memory.SHARED_COEFFICIENTS, own, step.in_float64, live & is_own)
+    flags = tl.where(is_own, flags, 0)
     if F.has_next:
         NEXT: tl.constexpr = F.next
-        _prepare_formulas(NEXT, step, numbers, shrink, formula, flags, out, live)
+        flags |= _prepare_formulas(NEXT, step, numbers, formula, out, live)
+    return flags

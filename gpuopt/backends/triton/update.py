@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from gpuopt.backends.triton import encodings, memory, packed, sparse
+from gpuopt.backends.triton import encodings, factors, memory, packed, sparse
 from gpuopt.backends.triton.formula_parts import Coefficients, apply
 from gpuopt.backends.triton.memory import PREPARED, ROW, pointers, read
 
@@ -15,6 +15,7 @@ class Addresses(NamedTuple):
     master: tl.tensor
     slots: tl.tuple
     scales: tl.tuple
+    factors: tl.tuple  # Empty, unless the formula is factored.
 
 
 @triton.jit
@@ -26,12 +27,16 @@ def _read_each(address: tl.tensor, DTYPE: tl.constexpr, N: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def read_addresses(row: tl.tensor) -> Addresses:
+def read_addresses(
+    row: tl.tensor, prepared: tl.tensor, first: tl.tensor, V: tl.constexpr
+) -> Addresses:
+    found = (factors.find(row, prepared, first, V.real),) if V.is_factored else ()
     return Addresses(
         read(row + ROW.weight, tl.int64),
         read(row + ROW.master, tl.int64),
-        _read_each(row + ROW.slots, tl.int64, memory.MAX_SLOTS),
+        _read_each(row + ROW.slots + 8 * V.first_slot, tl.int64, memory.MAX_SLOTS - V.first_slot),
         _read_each(row + ROW.scales, tl.int64, memory.MAX_SCALED_SLOTS),
+        found,
     )
 
 
@@ -67,7 +72,7 @@ def _load(
 
 
 @triton.jit
-def _store(
+def store(
     address: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
@@ -137,7 +142,12 @@ def load_weight(
 
 @triton.jit
 def load_state(
-    at: Addresses, first: tl.tensor, count: tl.tensor, V: tl.constexpr, T: tl.constexpr
+    at: Addresses,
+    c: Coefficients,
+    first: tl.tensor,
+    count: tl.tensor,
+    V: tl.constexpr,
+    T: tl.constexpr,
 ) -> tl.tuple:
     state: tl.tuple = ()
     SLOTS: tl.constexpr = V.slots
@@ -151,6 +161,8 @@ def load_state(
                 state += (encodings.decode_8bit(stored, scales, V.codings >> 2 * k & 3),)
         else:
             state += (_decode(stored, V),)
+    if V.is_factored:
+        state += (factors.load(at.factors[0], c.own, first, count, V, T),)
     return state
 
 
@@ -176,10 +188,16 @@ def _store_state(
                 codes, scales = packed.encode_8bit(state[k], noise, V.codings >> 2 * k & 3)
             else:
                 codes, scales = encodings.encode_8bit(state[k], noise, V.codings >> 2 * k & 3)
-            _store(at.slots[k], first, count, codes, tl.uint8, T)
+            store(at.slots[k], first, count, codes, tl.uint8, T)
             _store_scales(at.scales[k], first, count, scales, T)
         else:
-            _store(at.slots[k], first, count, _encode(state[k], V.state, noise, V), V.state, T)
+            store(at.slots[k], first, count, _encode(state[k], V.state, noise, V), V.state, T)
+
+
+@triton.jit
+def counters_from(first: tl.tensor, c: Coefficients, T: tl.constexpr) -> tl.tensor:
+    counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
+    return counters + (first.to(tl.uint32) * encodings.INDEX_STRIDE + c.key)
 
 
 @triton.jit
@@ -194,19 +212,18 @@ def _update_tile(
 ) -> None:
     """Updates T.size elements from `first`, or `count` of them in a masked tile."""
     w = load_weight(at, first, count, V, T)
-    counters = tl.arange(0, T.size).to(tl.uint32) * encodings.INDEX_STRIDE
-    counters += first.to(tl.uint32) * encodings.INDEX_STRIDE + c.key
+    counters = counters_from(first, c, T)
     if V.weight.primitive_bitwidth == 16 and not V.has_master:
         counters += encodings.salt_of(w)
-    w, state = apply(w, g, load_state(at, first, count, V, T), c, V)
+    w, state = apply(w, g, load_state(at, c, first, count, V, T), c, V)
 
     drawn = encodings.draw(counters, g)
     if V.has_master:
         rounded, master = encodings.split_master(w, V.weight)
-        _store(at.master, first, count, master, V.master, T)
+        store(at.master, first, count, master, V.master, T)
     else:
         rounded = _encode(w, V.weight, encodings.noise(drawn, 0), V)
-    _store(at.weight, first, count, rounded, V.weight, T)
+    store(at.weight, first, count, rounded, V.weight, T)
     _store_state(at, first, count, state, drawn, V, T)
 
 
@@ -254,10 +271,10 @@ def update_dense(
     V: tl.constexpr,
 ) -> None:
     row, ready, chunk = locate(rows, starts, prepared, row_count)
-    at, c = read_addresses(row), read_coefficients(ready, V.real)
+    first = chunk * chunk_size
+    at, c = read_addresses(row, ready, first, V), read_coefficients(ready, V.real)
     grad = read(row + ROW.grad, tl.int64)
     alignment = read(row + ROW.flags, tl.int32) & (memory.WRITTEN_ALIGNED + memory.GRAD_ALIGNED)
-    first = chunk * chunk_size
     end = tl.minimum(first + chunk_size, read(row + ROW.size, tl.int64))
     # Triton 3.6 passes an object on only once it is named as a constexpr.
     WIDE: tl.constexpr = V.wide_tile
@@ -289,7 +306,7 @@ def update_sparse(
     V: tl.constexpr,
 ) -> None:
     row, ready, chunk = locate(rows, starts, prepared, row_count)
-    at, c = read_addresses(row), read_coefficients(ready, V.real)
+    at, c = read_addresses(row, ready, chunk, V), read_coefficients(ready, V.real)
     target, begin, end, width = sparse.find_run(row, chunk, V.traversal == memory.EVERY_ROW)
     column = tl.where((c.flags & memory.SKIP) == 0, 0, width)
     TILE: tl.constexpr = V.row_tile
