@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from gpuopt.optim import SGD, Adagrad, AdamW, FusedOptimizer, Lion, RMSprop
+from gpuopt.optim import SGD, Adagrad, AdamW, FusedOptimizer, Lion, RMSprop, TransformersAdafactor
 from gpuopt.optim.groups import field_names
 
 
@@ -25,6 +25,7 @@ SERVED = {
     "paged_lion_32bit": _Served(Lion, _32BIT),
     "lion_8bit": _Served(Lion, _8BIT),
     "paged_lion_8bit": _Served(Lion, _8BIT),
+    "adafactor": _Served(TransformersAdafactor, {"scale_parameter": False, "relative_step": False}),
     "sgd": _Served(SGD, {}, ("momentum", "dampening", "nesterov", "weight_decay")),
     "adagrad": _Served(Adagrad, {}, ("lr_decay", "eps", "weight_decay")),
     "rmsprop": _Served(RMSprop, {}, ("momentum", "alpha", "eps", "centered", "weight_decay")),

@@ -5,13 +5,22 @@ import sys
 import torch
 
 from gpuopt.optim import classes
+from gpuopt.optim.adafactor import Adafactor, TransformersAdafactor
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.classes import *  # noqa: F403
 from gpuopt.optim.ema import EMA
 from gpuopt.optim.lamb import Lamb
 from gpuopt.optim.muon import Muon, muon_groups
 
-__all__ = ["EMA", "FusedOptimizer", "Lamb", "Muon", "muon_groups"]
+__all__ = [
+    "EMA",
+    "Adafactor",
+    "FusedOptimizer",
+    "Lamb",
+    "Muon",
+    "TransformersAdafactor",
+    "muon_groups",
+]
 __all__ += classes.__all__
 
 
