@@ -11,6 +11,7 @@ from gpuopt.optim.classes import *  # noqa: F403
 from gpuopt.optim.ema import EMA
 from gpuopt.optim.lamb import Lamb
 from gpuopt.optim.muon import Muon, muon_groups
+from gpuopt.optim.prodigy import Prodigy
 
 __all__ = [
     "EMA",
@@ -18,6 +19,7 @@ __all__ = [
     "FusedOptimizer",
     "Lamb",
     "Muon",
+    "Prodigy",
     "TransformersAdafactor",
     "muon_groups",
 ]

@@ -3,6 +3,7 @@
 import math
 
 import lightning
+import prodigyopt
 import pytest
 import torch
 from accelerate import Accelerator
@@ -74,6 +75,7 @@ def assert_trains_alike(ours, theirs):
     ("optim", "optim_args"),
     [
         ("adamw_torch_fused", None),
+        ("adafactor", None),
         ("sgd", None),
         ("sgd", "momentum=0.9, nesterov=True, weight_decay=0.5"),
         ("sgd", "momentum=0.9,dampening=0.5,nesterov=false"),
@@ -94,8 +96,8 @@ def test_each_optim_gets_its_rule_and_bits_or_is_refused_by_name(tmp_path, optim
             use_gpuopt(configured)
         return
     optimizer = use_gpuopt(configured).create_optimizer()
-    assert type(optimizer).__name__.lower() in optim.split("_")
-    wide = "32bit" in optim or optim in ("rmsprop_bnb", "sgd")
+    assert type(optimizer).__name__.lower().removeprefix("transformers") in optim.split("_")
+    wide = "32bit" in optim or optim in ("rmsprop_bnb", "sgd", "adafactor")
     expected = "8bit" if "8bit" in optim else "float32" if wide else "bfloat16"
     assert optimizer.state_dtypes()[configured.model.lm_head.weight] == expected
 
@@ -113,6 +115,14 @@ def test_each_optim_gets_its_rule_and_bits_or_is_refused_by_name(tmp_path, optim
 def test_arguments_that_would_be_ignored_are_refused(tmp_path, arguments, options, message):
     with pytest.raises(ValueError, match=message):
         use_gpuopt(trainer(tmp_path, **arguments), **options)
+
+
+def test_prodigy_under_trainer_steps_as_prodigyopt_does(tmp_path):
+    ours, theirs = (trainer(tmp_path, max_grad_norm=0.2) for _ in range(2))
+    settings = {"d0": 1e-3, "eps": 1e-4}
+    theirs.optimizer = prodigyopt.Prodigy(theirs.model.parameters(), **settings)
+    prodigy = gpuopt.optim.Prodigy(ours.model.parameters(), **settings)
+    assert_trains_alike(use_gpuopt(ours, prodigy), theirs)
 
 
 def test_a_class_replaces_trainers_default(tmp_path):

@@ -147,6 +147,7 @@ def test_a_new_limit_outlasts_a_wrappers_stale_copy_of_the_groups():
 @each_class
 @pytest.mark.parametrize("key", ["rho", "lr_decay", "alpha", "k"])
 def test_a_wrappers_group_key_is_kept(name, key):
+    key = "la_k" if (name, key) == ("Prodigy", "k") else key  # That is its own count.
     saved = run(CPU.optimizer(name, [{"params": linear().parameters(), key: 0.5}]), 1).state_dict()
     optimizer = CPU.optimizer(name, linear().parameters())
     optimizer.load_state_dict(saved)
