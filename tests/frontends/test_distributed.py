@@ -11,6 +11,7 @@ from tests.scripts import (
     sharded_ema,
     sharded_lamb,
     sharded_muon,
+    sharded_sums,
     shardings,
     shared_norm,
 )
@@ -31,6 +32,7 @@ CASES = [
         sharded_ema,
         sharded_lamb,
         sharded_muon,
+        sharded_sums,
         shardings,
         shared_norm,
     )

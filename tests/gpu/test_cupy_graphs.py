@@ -161,7 +161,7 @@ def test_a_load_that_would_miss_the_graphs_format_is_refused():
     not hasattr(torch.cuda.CUDAGraph, "get_currently_capturing_graph"),
     reason="this torch cannot tell whose capture it is",
 )
-@pytest.mark.parametrize("name", ["Muon", "Lamb"])
+@pytest.mark.parametrize("name", ["Muon", "Lamb", "Prodigy"])
 def test_a_step_with_torchs_temporaries_is_refused_in_cupys_capture(name):
     with torch.cuda.stream(torch.cuda.ExternalStream(cupy.cuda.get_current_stream().ptr)):
         optimizer = run(CUPY.optimizer(name, [CUPY.param(randn(4, 8))], lr=CUPY.tensor(0.1)), 2)

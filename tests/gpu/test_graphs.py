@@ -57,7 +57,7 @@ def test_a_replay_after_a_load_resumes(gpu_target, dtype, options):
     torch.testing.assert_close(earlier, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("name", ["NAdam", "Muon", "Lamb"])
+@pytest.mark.parametrize("name", ["NAdam", "Muon", "Lamb", "Adafactor", "Prodigy"])
 def test_a_replay_starts_afresh_after_loading_no_state(gpu_target, name):
     fresh, loader = (
         gpu_target.optimizer(name, [gpu_target.param(randn(8, 32))], lr=gpu_target.tensor(rate))

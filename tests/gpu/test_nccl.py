@@ -3,7 +3,14 @@
 import pytest
 import torch
 
-from tests.scripts import collectives, distributed, sharded_ema, sharded_lamb, sharded_muon
+from tests.scripts import (
+    collectives,
+    distributed,
+    sharded_ema,
+    sharded_lamb,
+    sharded_muon,
+    sharded_sums,
+)
 from tests.support import ranks
 
 SCRIPTS = {
@@ -12,6 +19,7 @@ SCRIPTS = {
     sharded_ema: sharded_ema.CHECKS[2][:2],
     sharded_lamb: sharded_lamb.CHECKS[2][:1],
     sharded_muon: sharded_muon.ON_A_LINE,
+    sharded_sums: sharded_sums.CHECKS[2][:1],
 }
 
 
