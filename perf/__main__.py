@@ -21,6 +21,7 @@ _COMMANDS = {
     "jax": "gpuopt.jax beside optax",
     "convergence": "validation loss in each format",
     "muon": "validation loss of Muon beside AdamW, and in each format",
+    "rules": "validation loss of the rules for fine-tuning beside their references",
 }
 
 
@@ -150,6 +151,11 @@ def main() -> None:
 
         muon_convergence.measure(arguments.device, arguments.out)
         print(f"Targets {'met' if muon_convergence.report(arguments.out) else 'missed'}")
+    elif arguments.command == "rules":
+        from perf.loss import rule_convergence
+
+        rule_convergence.measure(arguments.only, arguments.device, arguments.out)
+        print(f"Target {'met' if rule_convergence.report(arguments.out) else 'missed'}")
     elif arguments.command == "training":
         from perf.loss import training
 

@@ -62,26 +62,39 @@ TASKS = {
 
 def train(task: Task, format: str, seed: int, device: str, muon: bool = False) -> dict[int, float]:
     """The validation loss, by step."""
+    dtype, options = FORMATS[format]
+
+    def make(model: torch.nn.Module, stored: list[torch.Tensor]) -> torch.optim.Optimizer:
+        if format == TORCH_BF16:
+            return torch.optim.AdamW(stored, lr=task.lr, foreach=False)
+        if not muon:
+            return gpuopt.optim.AdamW(
+                stored, task.lr, weight_decay=task.weight_decay, seed=seed, **options
+            )
+        twins = dict(zip(model.parameters(), stored, strict=True))
+        groups = gpuopt.optim.muon_groups(model)
+        groups = [group | {"params": [twins[p] for p in group["params"]]} for group in groups]
+        return gpuopt.optim.Muon(
+            groups, task.lr, task.weight_decay, adjust_lr_fn="match_rms_adamw", seed=seed, **options
+        )
+
+    return train_with(make, task, dtype, seed, device)[0]
+
+
+def train_with(
+    make: Callable[[torch.nn.Module, list[torch.Tensor]], torch.optim.Optimizer],
+    task: Task,
+    dtype: torch.dtype,
+    seed: int,
+    device: str,
+) -> tuple[dict[int, float], Callable[[], float]]:
+    """Also returns what validates the stored weights once more."""
     torch.manual_seed(seed)
     model, tokens = task.load()
     training, held_out = gpt.split(tokens)
-    dtype, options = FORMATS[format]
     working = list(model.to(device).parameters())
-    stored = [p.detach().to(dtype, copy=True) for p in working]
-    optimizer: torch.optim.Optimizer
-    if format == TORCH_BF16:
-        optimizer = torch.optim.AdamW(stored, lr=task.lr, foreach=False)
-    elif muon:
-        twins = dict(zip(working, stored, strict=True))
-        groups = gpuopt.optim.muon_groups(model)
-        groups = [group | {"params": [twins[p] for p in group["params"]]} for group in groups]
-        optimizer = gpuopt.optim.Muon(
-            groups, task.lr, task.weight_decay, adjust_lr_fn="match_rms_adamw", seed=seed, **options
-        )
-    else:
-        optimizer = gpuopt.optim.AdamW(
-            stored, task.lr, weight_decay=task.weight_decay, seed=seed, **options
-        )
+    stored = [p.detach().to(dtype, copy=True).requires_grad_() for p in working]
+    optimizer = make(model, stored)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(
         optimizer, task.steps, 0 if task.decays else task.lr
     )
@@ -90,9 +103,13 @@ def train(task: Task, format: str, seed: int, device: str, muon: bool = False) -
 
     def loss_on(batch: torch.Tensor) -> torch.Tensor:
         for copy, weights in zip(working, stored, strict=True):
-            copy.data.copy_(weights)
+            copy.data.copy_(weights.detach())
         output = model(batch[:, :-1].to(device))
         return gpt.next_token_loss(getattr(output, "logits", output), batch.to(device))
+
+    @torch.no_grad()
+    def validate() -> float:
+        return loss_on(validation).item()
 
     losses = {}
     for step in range(1, task.steps + 1):
@@ -102,9 +119,8 @@ def train(task: Task, format: str, seed: int, device: str, muon: bool = False) -
         optimizer.step()
         scheduler.step()
         if step % (task.steps // _EVALUATIONS) == 0:
-            with torch.no_grad():
-                losses[step] = loss_on(validation).item()
-    return losses
+            losses[step] = validate()
+    return losses, validate
 
 
 def measure(name: str, device: str, out: Path) -> None:

@@ -10,6 +10,7 @@ import torch
 
 import gpuopt.optim
 from perf.step import shapes
+from perf.step.averaging import Averaging
 from perf.step.contenders import Factory, Work
 from perf.step.lion import ForeachLion
 from perf.step.timm_lamb import timm_lamb
@@ -42,6 +43,8 @@ class Case:
     host_target_us: float | None = None  # Per tensor.
     slow: bool = False  # Its peers compile for minutes, so it runs only when asked for.
     headline: bool = False  # It has a bar in the chart.
+    factory: Callable[..., Any] | None = None  # In place of the class that `rule` names.
+    threads: int | None = None  # On a CPU, for all contenders.
 
 
 def _from(module: str, name: str, **arguments: Any) -> Factory:
@@ -176,6 +179,44 @@ def _library_cases(gpt2: Work, bf16: Work, device: str) -> Iterator[Case]:
     )
 
 
+def _diffusers_average(params: list[torch.Tensor], foreach: bool) -> Averaging:
+    kind = importlib.import_module("diffusers.training_utils").EMAModel
+    return Averaging(params, kind, foreach=foreach)
+
+
+def _fine_tuning_cases(models: dict[str, Work]) -> Iterator[Case]:
+    """On one CPU thread. Each target there is about three quarters of what memory allows."""
+
+    def forms(name: str, make: Callable[..., Any]) -> dict[str, Factory]:
+        choices = {"loop": False, "foreach": True}
+        return {f"{name} {form}": functools.partial(make, foreach=x) for form, x in choices.items()}
+
+    of_trainer = {"lr": 1e-3, "scale_parameter": False, "relative_step": False}
+    rules: dict[str, tuple[dict[str, Factory], tuple[float, float]]] = {
+        "Adafactor": (forms("torch", torch.optim.Adafactor), (8, 15)),
+        "TransformersAdafactor": (
+            {"transformers": _from("transformers", "Adafactor", **of_trainer)},
+            (4, 14),
+        ),
+        "Prodigy": ({"prodigyopt": _from("prodigyopt", "Prodigy")}, (2.3, 4.2)),
+        "Lamb": (forms("timm", timm_lamb), (2.8, 5.4)),
+        "EMA": (forms("diffusers", _diffusers_average), (3, 2.8)),
+    }
+    for rule, (references, ratios) in rules.items():
+        for (model, work), ratio in zip(models.items(), (*ratios, 2), strict=True):
+            yield Case(
+                f"{rule}, {model}",
+                work,
+                rule,
+                [Peer(name, make, Target(ratio, 2)) for name, make in references.items()],
+                of_trainer if rule == "TransformersAdafactor" else {},
+                factory=functools.partial(Averaging, kind=gpuopt.optim.EMA)
+                if rule == "EMA"
+                else None,
+                threads=1,
+            )
+
+
 def all_cases(device: str, quick: bool) -> list[Case]:
     """`quick` shrinks the work, to rehearse the benchmark. Its figures mean nothing."""
 
@@ -266,12 +307,12 @@ def all_cases(device: str, quick: bool) -> list[Case]:
     ):
         peer = Peer("torch Muon", _from("torch.optim", "Muon"), Target(ratio, ratio))
         cases.append(Case(f"Muon, {name}", work(matrices), "Muon", [peer], headline=True))
-    for name, tensors, ratio in (("GPT-2", gpt2, 2.8), ("LoRA", work(shapes.lora()), 5.4)):
-        peers = [
-            Peer(f"timm {form}", functools.partial(timm_lamb, foreach=each), Target(ratio, 2))
-            for form, each in (("loop", False), ("foreach", True))
-        ]
-        cases.append(Case(f"Lamb, {name}", tensors, "Lamb", peers))
+    models = {
+        "GPT-2": gpt2,
+        "LoRA": work(shapes.small_lora()),
+        "ResNet-50": work(shapes.resnet50()),
+    }
+    cases += _fine_tuning_cases(models)
     for rule in ("SGD", "Adagrad", "SparseAdam"):
         peer = Peer("torch", _from("torch.optim", rule), Target(1.2 if rule == "SGD" else 2, 2))
         cases.append(

@@ -6,7 +6,7 @@ import gc
 import re
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -45,14 +45,16 @@ def _native_cpu_calls() -> Iterator[list[float]]:
     """The duration of each pass that the CPU backend makes."""
     durations: list[float] = []
 
-    run = CpuEngine.run
+    def timed(run: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: object) -> None:
+            start = time.perf_counter()
+            run(*arguments)
+            durations.append(time.perf_counter() - start)
 
-    def timed(engine: CpuEngine, stage: int) -> None:
-        start = time.perf_counter()
-        run(engine, stage)
-        durations.append(time.perf_counter() - start)
+        return call
 
-    with mock.patch.object(CpuEngine, "run", timed):
+    calls = {name: timed(getattr(CpuEngine, name)) for name in ("run", "run_from_preview")}
+    with mock.patch.multiple(CpuEngine, **calls):
         yield durations
 
 
@@ -124,7 +126,7 @@ def _entrants(
     first = None
     for backend in backends:
         factory = functools.partial(
-            getattr(gpuopt.optim, case.rule), backend=backend, **case.arguments
+            case.factory or getattr(gpuopt.optim, case.rule), backend=backend, **case.arguments
         )
         ours = Contender(case.work, device, factory)
         yield Result(f"gpuopt {backend}", first_step_ms=time_step(ours, device)[0]), ours
@@ -148,6 +150,17 @@ def measure(
     case: Case, device: str, backends: list[str], rounds: int, seconds: float
 ) -> list[Result]:
     """At least `rounds` rounds, and more until `seconds` are up. Ratios are to `backends[0]`."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(case.threads or threads)
+    try:
+        return _measure(case, device, backends, rounds, seconds)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _measure(
+    case: Case, device: str, backends: list[str], rounds: int, seconds: float
+) -> list[Result]:
     entrants = list(_entrants(case, device, backends))
     running = [(result, timed) for result, timed in entrants if timed]
     host: dict[str, list[float]] = {result.name: [] for result, _ in running}

@@ -69,3 +69,8 @@ def lora() -> Shapes:
 
 def many(count: int, size: int = 1024) -> Shapes:
     return [(size,)] * count
+
+
+def small_lora() -> Shapes:
+    """6.1M parameters in 500 tensors."""
+    return [(16, 768), (768, 16)] * 250
