@@ -16,6 +16,8 @@
 namespace gpuopt::cpu {
 namespace {
 
+constexpr i64 kCachedElements = 1 << 16;  // Such a weight and its gradient fit a core's own cache.
+
 // Arrays mapped from a file may have any alignment.
 template <class T>
 struct Loose {
@@ -63,7 +65,11 @@ class Factorer {
         grad_(grad),
         c_(by_position<Factoring<T>>(prepared.coefficients(T{}).own)),
         grad_factor_(prepared.coefficients(T{}).grad_factor),
-        partials_(reinterpret_cast<T*>(prepared.scratch) + row.matrices) {}
+        partials_(reinterpret_cast<T*>(prepared.scratch) + row.matrices),
+        grad_bytes_(bytes_of(grad)),
+        ahead_{reinterpret_cast<const char*>(row.grad + kPrefetchBytes),
+               reinterpret_cast<const char*>(row.size <= kCachedElements ? row.weight : row.grad)} {
+  }
 
   void run(i64 first_run, i64 last_run) {
     if (row_.width <= kNarrowWidth)
@@ -74,6 +80,12 @@ class Factorer {
   }
 
  private:
+  // A small tensor's weight comes along, since one core draws more from two runs of addresses.
+  GPUOPT_INLINE void prefetch(i64 index) const {
+    __builtin_prefetch(ahead_[0] + index * grad_bytes_);
+    __builtin_prefetch(ahead_[1] + index * grad_bytes_);
+  }
+
   // At most kSpanElements gradients, where they lie or decoded into `into`.
   GPUOPT_INLINE const Value* gradients(i64 first, i64 count, T* into) const {
     const char* at = reinterpret_cast<const char*>(row_.grad) + first * bytes_of(grad_);
@@ -115,7 +127,16 @@ class Factorer {
       const i64 count = std::min(together, last_run - run), first = runs.first_row(row_, run);
       const i64 rows = runs.first_row(row_, run + count) - first;
       const Value* g = gradients(first * width, rows * width, spare);
-      for (i64 i = 0; i < rows * width; ++i) squares[i] = (g[i] * factor) * (g[i] * factor);
+      i64 done = 0;
+      for (; done + kLanes <= rows * width; done += kLanes) {
+        prefetch(first * width + done);
+        GPUOPT_UNROLL
+        for (int at = 0; at < kLanes; at += kLanes / kParts) {
+          const V x = lanes::load<V>(g + done + at) * factor;
+          lanes::store(squares + done + at, x * x);
+        }
+      }
+      for (i64 i = done; i < rows * width; ++i) squares[i] = (g[i] * factor) * (g[i] * factor);
       if (row_.fresh[1]) {
         const T* line = squares;
         for (i64 k = 0, top = run % runs.of_matrix * kRunRows; k < count; ++k) {
@@ -159,7 +180,7 @@ class Factorer {
         V sums[kParts];
         __builtin_memcpy(sums, of_row, sizeof sums);
         for (i64 j = 0; j < body; j += kLanes) {
-          __builtin_prefetch(reinterpret_cast<const char*>(g + j) + kPrefetchBytes);
+          prefetch((first + r) * width + left + j);
           GPUOPT_UNROLL
           for (int p = 0; p < kParts; ++p) {
             const i64 at = j + p * kLanes / kParts;
@@ -184,6 +205,8 @@ class Factorer {
   const Factoring<T> c_;
   const T grad_factor_;
   T* const partials_;
+  const i64 grad_bytes_;
+  const char* const ahead_[2];
 };
 
 void factor_runs(const Row& row, Dtype grad, const Prepared& prepared, i64 first, i64 last) {

@@ -27,6 +27,16 @@ GPUOPT_INLINE Dtype plain_state_of(Variant v) {
   return v.state == Dtype::kFloat32 ? Dtype::kFloat32 : Dtype::kBfloat16;
 }
 
+// By the bytes that have been read of the weight, the gradient and each slot. On Zen 5 the distance
+// is best at 4 kB for two arrays, and at 2 kB for more.
+template <class F>
+GPUOPT_INLINE void prefetch_ahead(const Span& span, i64 weight, i64 grad, i64 slots) {
+  constexpr int kDistance = F::kSlots ? kPrefetchBytes / 2 : kPrefetchBytes;
+  __builtin_prefetch(span.weight + weight + kDistance);
+  __builtin_prefetch(span.grad + grad + kDistance);
+  for (int k = 0; k < F::kSlots; ++k) __builtin_prefetch(span.slots[k] + slots + kDistance);
+}
+
 // A pair of vectors of all that a formula reads, decoded.
 template <class F>
 struct Inputs {
@@ -47,6 +57,8 @@ struct Inputs {
     if constexpr (kIsFactored<F>) {
       const Pair<Floats> factors = load_pair(span.factors + 4 * first, Dtype::kFloat32);
       even[kFactorSlot] = factors.even, odd[kFactorSlot] = factors.odd;
+      prefetch_ahead<F>(span, first * bytes_of(v.weight), first * bytes_of(v.grad),
+                        first * bytes_of(v.state));
     }
     char* weight = span.weight + first * (v.weight == Dtype::kFloat32 ? 4 : 2);
     w = v.master ? load_master(weight, span.master + first * master_bytes(v), v.weight)
@@ -125,20 +137,28 @@ void update_fixed_format(const Span& span, Variant, const Prepared& prepared) {
 
 // Visits the two halves of a run of blocks by turns. One core draws more from memory with more
 // runs of addresses in flight: 10% more for SGD and 2% for Adam on Zen 3, where software prefetch
-// only lost.
+// only lost on long runs.
 GPUOPT_INLINE i64 from_both_halves(i64 turn, i64 blocks) {
   return (turn >> 1) + (turn & 1) * ((blocks + 1) >> 1);
 }
 
 template <class F, class V>
-GPUOPT_INLINE void load_unencoded(const Span& span, i64 at, V (&state)[kMaxSlots]) {
+GPUOPT_INLINE void load_unencoded(const Span& span, i64 at, V (&state)[kMaxSlots],
+                                  bool prefetches) {
   for (int k = 0; k < F::kSlots; ++k) state[k] = lanes::load<V>(span.slots[k] + at);
   if (kIsFactored<F>) state[kFactorSlot] = lanes::load<V>(span.factors + at);
+  if (prefetches && at % kCacheLine == 0) prefetch_ahead<F>(span, at, at, at);
 }
 
 // All-fp32 or all-fp64: nothing to decode, and the order of lanes does not matter.
-template <class F, class V>
-void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
+template <class F, class V, bool kPrefetches = false>
+void update_unencoded(const Span& from, [[maybe_unused]] Variant v, const Prepared& prepared) {
+  // A run of a few pages ends before the hardware has got ahead of it. Prefetching gains 15% there.
+  if constexpr (!kPrefetches && sizeof(V{}[0]) == 4) {
+    const i64 size = from.blocks * kScaleBlock;
+    if (kIsFactored<F> || (size >= 2 * kSpanElements && size <= kCachedElements))
+      return update_unencoded<F, V, true>(from, v, prepared);
+  }
   constexpr bool kWide = sizeof(V{}[0]) == 8;
   const Named<F, V> c(broadcast<V>(prepared.coefficients(V{}[0])));
   const Span span = from;
@@ -146,11 +166,11 @@ void update_unencoded(const Span& from, Variant, const Prepared& prepared) {
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);
   for (i64 turn = 0; turn < span.blocks; ++turn) {
     const i64 first =
-        (F::kSlots < 3 && !kMeasures<F> ? from_both_halves(turn, span.blocks) : turn) * kBlockBytes;
+        (F::kSlots < 3 && !kPrefetches ? from_both_halves(turn, span.blocks) : turn) * kBlockBytes;
     GPUOPT_UNROLL
     for (i64 at = first; at < first + kBlockBytes; at += sizeof(V)) {
       V s[kMaxSlots] = {};
-      load_unencoded<F>(span, at, s);
+      load_unencoded<F>(span, at, s, kPrefetches);
       const V w = lanes::load<V>(span.weight + at), g = lanes::load<V>(span.grad + at);
       lanes::store(span.weight + at, apply<F>(w, g, s, c, mode));
       for (int k = 0; k < F::kSlots; ++k) lanes::store(span.slots[k] + at, s[k]);
@@ -252,7 +272,7 @@ void measure_unencoded(const Span& from, Variant, const Prepared& prepared, int 
     for (int part = 0; part < kParts; ++part) {
       const i64 at = (block * kParts + part) * sizeof(V);
       V s[kMaxSlots] = {};
-      load_unencoded<F>(span, at, s);
+      load_unencoded<F>(span, at, s, true);
       add_terms(lanes::load<V>(span.weight + at), lanes::load<V>(span.grad + at), s, c, mode,
                 parts[part]);
       for (int k = 0; k < F::kSlots; ++k)

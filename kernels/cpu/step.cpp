@@ -249,7 +249,10 @@ void total_factors(const Row& row, const Prepared& prepared, i64 block) {
   if (part == parts) {
     double sums[8] = {};  // Apart, so that the additions overlap.
     const char* rows = element(row.fresh[0], matrix * row.height, sizeof(T));
-    for (i64 r = 0; r < row.height; ++r) sums[r % 8] += lanes::load<T>(rows + r * sizeof(T));
+    i64 r = 0;
+    for (; r + 8 <= row.height; r += 8)
+      for (int k = 0; k < 8; ++k) sums[k] += lanes::load<T>(rows + (r + k) * sizeof(T));
+    for (; r < row.height; ++r) sums[0] += lanes::load<T>(rows + r * sizeof(T));
     const double mean = std::accumulate(sums, sums + 8, 0.0) / row.whole_height;
     return lanes::store(element(means_of(row, prepared), matrix, sizeof(T)), T(mean));
   }
