@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.24)
 project(gpuopt_examples LANGUAGES C)
-find_package(gpuopt 0.2 REQUIRED)
+find_package(gpuopt 0.4 REQUIRED)
 
 add_executable(minimize minimize.c)
 target_link_libraries(minimize PRIVATE gpuopt::gpuopt)

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define GPUOPT_VERSION "0.3.0"
+#define GPUOPT_VERSION "0.4.0"
 #define GPUOPT_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
