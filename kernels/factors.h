@@ -3,6 +3,9 @@
 // A tensor is a stack of matrices, and a vector a stack of single elements without columns. The
 // factor sweep advances both statistics. The measure and the update then find an element's
 // `factor`, one over the root of its second moment, in the slot kFactorSlot.
+//
+// In a channels_last filter, `depth` short matrices are interleaved, and so are their statistics.
+// They count as one matrix whose every row has `depth` sums.
 #pragma once
 
 #include "table.h"

@@ -185,16 +185,37 @@ Variant variant_of(const Tensor& t) {
           t.sparse ? traits.sparse : Traversal::kDense};
 }
 
+i64 stride_of(const View& v, int d) { return v.strides[d] * v.stride_bytes / bytes_of(v.dtype); }
+
 // A stack of matrices. A vector's are its elements.
 struct Stack {
-  i64 matrices = 1, height = 1, width = 1;
+  i64 matrices = 1, height = 1, width = 1, depth = 1;
 
   explicit Stack(const View& v) {
     const int leading = v.ndim < 2 ? v.ndim : v.ndim - 2;
     for (int d = 0; d < leading; ++d) matrices *= v.shape[d];
-    if (v.ndim >= 2) height = v.shape[leading], width = v.shape[leading + 1];
+    if (v.ndim < 2) return;
+    height = v.shape[leading], width = v.shape[leading + 1];
+    if (matrices * height * width == 0 || height * width == 1) return;
+    depth = stride_of(v, leading + (width > 1));
+    if (height > 1 && stride_of(v, leading) != width * depth) depth = 0;  // It is transposed.
   }
 };
+
+// Whether a statistic lies as the weight would without dimension `summed`, which it may lack.
+bool lies_like(const View& v, const View& weight, int summed) {
+  if (v.ndim != weight.ndim && v.ndim != weight.ndim - 1) return false;
+  for (int d = 0; d < weight.ndim; ++d) {
+    if (d == summed || weight.shape[d] == 1) continue;
+    const int own = d - (d > summed && v.ndim < weight.ndim);
+    const i64 stride = stride_of(weight, d);
+    const i64 shrunk = stride > stride_of(weight, summed) ? stride / weight.shape[summed] : stride;
+    if (v.shape[own] != weight.shape[d] ||
+        v.strides[own] * v.stride_bytes != shrunk * bytes_of(v.dtype))
+      return false;
+  }
+  return true;
+}
 
 int statistics_count(const Tensor& t) {
   const Measured measured = traits_of(t).measured;
@@ -208,9 +229,13 @@ const char* check_statistics(const Tensor& t, i64 count) {
   const bool is_factored = measured == Measured::kFactors;
   const bool pairs = !is_factored && t.stride == 1;
   const Stack stack(t.weight);
-  if (!is_float(t.weight.dtype) || !(pairs || count == 0 || is_contiguous(t.weight)))
-    return "it is complex or not contiguous";
-  if (is_factored && std::max({stack.matrices, stack.height, stack.width}) >= 1 << 30)
+  if (!is_float(t.weight.dtype)) return "it is complex";
+  const bool interleaves =
+      stack.depth > 1 && !t.cut && stack.height <= kShortHeight && stack.width <= kNarrowWidth;
+  if (is_factored ? stack.depth != 1 && !interleaves : !pairs && count && !is_contiguous(t.weight))
+    return "it is not contiguous";
+  const i64 together = interleaves ? stack.depth * stack.height * stack.width : 0;
+  if (is_factored && std::max({stack.matrices, stack.height, stack.width, together}) >= 1 << 30)
     return "it has 2^30 or more rows, columns or matrices";
   for (int k = 0; k < statistics_count(t); ++k) {
     const View& v = t.arrays[kSlots + kStatistics + k];
@@ -218,8 +243,11 @@ const char* check_statistics(const Tensor& t, i64 count) {
                                  : (count + t.stride - 1) / t.stride;
     if (v.dtype != statistics_dtype(variant_of(t), measured))
       return "its statistics have another dtype";
-    const bool fits = pairs ? pairs_with(v, t.weight, count)
-                            : element_count(v) == size && (size == 0 || is_contiguous(v));
+    const bool is_line = is_factored && t.weight.ndim > 1 && count;
+    const bool fits =
+        pairs ? pairs_with(v, t.weight, count)
+              : element_count(v) == size && (is_line ? lies_like(v, t.weight, t.weight.ndim - 1 - k)
+                                                     : size == 0 || is_contiguous(v));
     if (!fits || !is_writable(v, t.weight.device, size))
       return "its statistics have another shape, layout or device";
   }
@@ -238,7 +266,8 @@ const char* check(const Tensor& t, i64 count) {
 void describe_factors(const Tensor& t, Row& row) {
   const Stack stack(t.weight);
   const Cut cut = t.cut ? *t.cut : Cut{stack.height, stack.width, {}, 0, {true, true}};
-  row.matrices = i32(stack.matrices), row.height = i32(stack.height), row.width = stack.width;
+  row.depth = i32(stack.depth), row.matrices = i32(stack.matrices / stack.depth);
+  row.height = i32(stack.height), row.width = stack.width * stack.depth;
   row.whole_height = i32(cut.whole_height), row.whole_width = i32(cut.whole_width);
   row.means = cut.means;
   for (int k = 0; k < 2; ++k) {

@@ -154,7 +154,7 @@ struct Row {
   u32 flags;
   Dtype count_dtype;
   i32 position;  // Among the step's tensors, and so of its Totals.
-  i32 unused;
+  i32 depth;     // How many factored matrices lie interleaved. `width` counts the columns of all.
   // Factored statistics: where this step's go, which is their slot unless ranks must sum them, and
   // likewise the matrices' means.
   i64 fresh[2], means;

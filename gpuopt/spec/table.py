@@ -55,7 +55,7 @@ class Row(ctypes.Structure):
         ("flags", c_uint32),
         ("count_dtype", c_int32),
         ("position", c_int32),
-        ("unused", c_int32),
+        ("depth", c_int32),
         ("fresh", c_int64 * 2),
         ("means", c_int64),
         ("scratch", c_int64),

@@ -1,11 +1,12 @@
 """A close look at one parameter: its memory, its format and arrays that pair with it."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
 from gpuopt.errors import ArrayValueError, Naming
-from gpuopt.spec import formats
+from gpuopt.spec import formats, table
 from gpuopt.spec.rule import Dims, Number, Rule
 from gpuopt.spec.state import StateArray, state_arrays
 
@@ -46,8 +47,8 @@ class Parameter:
             self.stride = max((s.stride for s in self.rule.statistics(len(self.shape))), default=1)
             if self.stride > 1 and cuts:
                 raise ArrayValueError("an array is sharded, so it cannot have a slice_p above 1")
-            if (self.rule.formula.is_factored or self.stride > 1) and dense_order != natural:
-                dense_order = None  # Rows, columns and samples follow the logical order.
+            if dense_order != natural and not self._kernels_take(dense_order, cuts):
+                dense_order = None
             # The order of its state in memory, and of its own elements once staged.
             self.order = dense_order or natural
             self.format = self._choose_format(group, dense_order, cuts)
@@ -56,6 +57,15 @@ class Parameter:
                 _check_cuts_keep_blocks(self.shape, cuts)
             if is_under_fsdp1(array):
                 _check_fsdp1_can_save(self.format)
+
+    def _kernels_take(self, order: Shape | None, cuts: dict[int, int]) -> bool:
+        """Samples follow the logical order. Small matrices may interleave, as in channels_last."""
+        if order is None or not self.rule.formula.is_factored:
+            return self.stride == 1
+        *_, height, width = self.view.shape
+        is_small = height <= table.SHORT_HEIGHT and width <= table.NARROW_WIDTH
+        is_upright = (len(order) - 2, len(order) - 1) in itertools.pairwise(order)
+        return is_small and is_upright and not cuts and self.view.size < 2**30
 
     def _choose_format(
         self, group: Group, order: Shape | None, cuts: dict[int, int]
@@ -96,6 +106,8 @@ class Parameter:
     def order_of(self, shape: Shape, order: Shape | None = None) -> Shape:
         """The memory order of a local array: low bits add a dimension, and scales follow blocks."""
         order = self.order if order is None else order
+        if self.rule.formula.is_factored and len(order) - len(shape) in (0, 1):
+            return tuple(dim for dim in order if dim < len(shape))  # A statistic may lack one.
         follows_blocks = self.format.block_dim is not None and len(shape) == len(order)
         if shape[: len(order)] != self.view.shape and not follows_blocks:
             return tuple(range(len(shape)))

@@ -37,7 +37,7 @@ inline nanobind::dict describe_layouts() {
   OFFSET(Row, scales), OFFSET(Row, count), OFFSET(Row, size), OFFSET(Row, keys);
   OFFSET(Row, entries), OFFSET(Row, width), OFFSET(Row, norm_weight), OFFSET(Row, seed);
   OFFSET(Row, group), OFFSET(Row, flags), OFFSET(Row, count_dtype);
-  OFFSET(Row, memo), OFFSET(Row, memo_dtype), OFFSET(Row, position), OFFSET(Row, unused);
+  OFFSET(Row, memo), OFFSET(Row, memo_dtype), OFFSET(Row, position), OFFSET(Row, depth);
   OFFSET(Row, fresh), OFFSET(Row, means), OFFSET(Row, scratch), OFFSET(Row, matrices);
   OFFSET(Row, height), OFFSET(Row, whole_height), OFFSET(Row, whole_width);
   OFFSET(Scalar, constant), OFFSET(Scalar, address), OFFSET(Scalar, dtype);

@@ -72,6 +72,7 @@ class Factorer {
   }
 
   void run(i64 first_run, i64 last_run) {
+    if (row_.depth > 1) return interleaved(first_run, last_run);
     if (row_.width <= kNarrowWidth)
       return with_shape<T>(row_, [&](auto height, auto width) {
         narrow<decltype(height)::value, decltype(width)::value>(first_run, last_run);
@@ -161,6 +162,31 @@ class Factorer {
       }
       set(0, first, rows, spare);
     }
+  }
+
+  // Neighbouring elements belong to neighbouring matrices, so no sum crosses lanes.
+  void interleaved(i64 run, i64 last_run) {
+    const i64 depth = row_.depth, width = row_.whole_width, strip = kSpanElements / width;
+    const T factor = grad_factor_;
+    alignas(64) T rows[kSpanElements], columns[kSpanElements], spare[kSpanElements];
+    for (; run < last_run; ++run)
+      for (i64 left = 0; left < depth; left += strip) {
+        const i64 count = std::min(strip, depth - left);
+        std::fill_n(columns, width * count, 0);
+        for (i64 line = run * row_.height; line < (run + 1) * row_.height; ++line) {
+          std::fill_n(rows, count, 0);
+          for (i64 k = 0; k < width; ++k) {
+            const Value* g = gradients((line * width + k) * depth + left, count, spare);
+            for (i64 j = 0; j < count; ++j) {
+              const T square = (g[j] * factor) * (g[j] * factor);
+              rows[j] += square, columns[k * count + j] += square;
+            }
+          }
+          set(0, line * depth + left, count, rows);
+        }
+        for (i64 k = 0; k < width; ++k)
+          set(1, (run * width + k) * depth + left, count, columns + k * count);
+      }
   }
 
   // A row has a sum for each place in a cache line.
@@ -267,6 +293,28 @@ class Expander {
     return kWidth ? out + (first - top * width) : out;
   }
 
+  const T* expand_interleaved(i64 first, i64 count) {
+    const Factoring<T> c = c_;
+    const i64 depth = row_.depth, height = row_.height;
+    T* const factors = reinterpret_cast<T*>(buffer_.factors);
+    for (i64 done = 0, size; done < count; done += size) {
+      const i64 line = (first + done) / row_.width, column = (first + done) % row_.width;
+      const i64 matrix = line / height, layer = column % depth;
+      const Value* rows = reinterpret_cast<const Value*>(row_.fresh[0]) + layer;
+      const Value* columns =
+          reinterpret_cast<const Value*>(row_.fresh[1]) + matrix * row_.width + column;
+      T* __restrict out = factors + done;
+      size = std::min(count - done, depth - layer);
+      std::fill_n(out, size, 0);
+      for (i64 k = matrix * height; k < (matrix + 1) * height; ++k)
+        for (i64 j = 0; j < size; ++j) out[j] += rows[k * depth + j];
+      for (i64 j = 0; j < size; ++j)
+        out[j] = c.factor(c.over_root(c.root_of_mean(out[j] / T(height)), rows[line * depth + j]),
+                          c.over_root(1, columns[j]));
+    }
+    return factors;
+  }
+
  private:
   // Returns that of line `top`. Matrices of a fixed height are done whole.
   template <int kHeight>
@@ -321,6 +369,9 @@ class Expander {
 template <class T>
 const char* expand_as(const Row& row, const Prepared& prepared, i64 first, i64 count,
                       FactorBuffer& buffer) {
+  if (row.depth > 1)
+    return reinterpret_cast<const char*>(
+        Expander<T>(row, prepared, buffer).expand_interleaved(first, count));
   const T* factors = nullptr;
   with_shape<T>(row, [&](auto height, auto width) {
     factors = Expander<T>(row, prepared, buffer)

@@ -21,22 +21,22 @@ class Factors {
  public:
   Factors() = default;
   GPUOPT_INLINE Factors(const Row& row, const Prepared& prepared, i64 first)
-      : height_(row.height), width_(u32(row.width)) {
+      : height_(row.height), width_(u32(row.width)), depth_(row.depth) {
     const i64 line = first / row.width, matrix = line / row.height;
     column_ = u32(first - line * row.width), line_ = u32(line - matrix * row.height);
-    rows_ = row.fresh[0] + matrix * row.height * sizeof(T);
+    rows_ = row.fresh[0] + matrix * row.height * row.depth * sizeof(T);
     columns_ = row.fresh[1] + matrix * row.width * sizeof(T);
     means_ = means_of(row, prepared) + matrix * sizeof(T);
     has_columns_ = row.fresh[1], has_means_ = stores_means(row);
-    is_aligned_ = row.fresh[1] % 16 == 0;
+    is_regular_ = row.fresh[1] % 16 == 0 && row.depth == 1;
   }
 
   template <int N>
   GPUOPT_INLINE void load(int i, const Factoring<T>& c, T (&out)[N]) const {
     u32 line = line_ + (column_ + i) / width_, column = (column_ + i) % width_;
-    if (N > 1 && width_ % N == 0 && is_aligned_) {
+    if (N > 1 && width_ % N == 0 && is_regular_) {
       constexpr int kPacked = 16 / sizeof(T);
-      const T of_row = row_factor(line, c),
+      const T of_row = row_factor(line, 0, c),
               *columns = &item<T>(columns_, line / height_ * width_ + column);
       GPUOPT_UNROLL
       for (int j = 0; j + kPacked <= N; j += kPacked) {
@@ -51,7 +51,7 @@ class Factors {
     T of_row = 0;
     GPUOPT_UNROLL
     for (int j = 0; j < N; ++j) {
-      if (j == 0 || column == 0) of_row = row_factor(line, c);
+      if (j == 0 || column == 0 || depth_ > 1) of_row = row_factor(line, column % depth_, c);
       const T square = has_columns_ ? read(columns_, line / height_ * width_ + column) : 1;
       out[j] = c.factor(of_row, c.over_root(1, square));
       if (++column == width_) column = 0, ++line;
@@ -62,22 +62,23 @@ class Factors {
   // No kernel that looks factors up writes them.
   static GPUOPT_INLINE T read(i64 address, u32 index) { return __ldg(&item<T>(address, index)); }
 
-  GPUOPT_INLINE T row_factor(u32 line, const Factoring<T>& c) const {
+  GPUOPT_INLINE T row_factor(u32 line, u32 layer, const Factoring<T>& c) const {
     const u32 matrix = line / height_;
     T mean = 0;
     if (has_means_) {
       mean = read(means_, matrix);
     } else {
       GPUOPT_NO_UNROLL
-      for (u32 k = 0; k < height_; ++k) mean += read(rows_, matrix * height_ + k);
+      for (u32 k = 0; k < height_; ++k)
+        mean += read(rows_, (matrix * height_ + k) * depth_ + layer);
       mean = lanes::div(mean, T(height_));
     }
-    return c.over_root(has_columns_ ? c.root_of_mean(mean) : 1, read(rows_, line));
+    return c.over_root(has_columns_ ? c.root_of_mean(mean) : 1, read(rows_, line * depth_ + layer));
   }
 
   i64 rows_, columns_, means_;
-  u32 height_, width_, line_, column_;
-  bool has_columns_, has_means_, is_aligned_;
+  u32 height_, width_, depth_, line_, column_;
+  bool has_columns_, has_means_, is_regular_;
 };
 
 // Writes a tensor's new statistics, given sums of its gradient's squares.
@@ -139,11 +140,12 @@ GPUOPT_INLINE void factor_narrow(const Row& row, const Statistics<T>& out, T fac
   const i64 first = runs.first_row(row, first_run);
   const int rows = int(runs.first_row(row, last_run) - first);
   const char* grad = global<const char>(row.grad) + first * width * bytes_of(kGrad);
-  for (int r = threadIdx.x; r < rows; r += kThreads) {
+  for (int r = threadIdx.x, depth = row.depth; r < rows * depth; r += kThreads) {
+    const int start = r / depth * width + r % depth;
     T sum = 0;
     GPUOPT_UNROLL_BY_4
-    for (int k = 0; k < width; ++k) sum += square_at<kGrad>(grad, r * width + k, factor);
-    out.set_row(first + r, sum);
+    for (int k = 0; k < width; k += depth) sum += square_at<kGrad>(grad, start + k, factor);
+    out.set_row(first * depth + r, sum);
   }
   if (!row.fresh[1]) return;
   const int of_matrix = int(runs.of_matrix), lead = int(first_run % of_matrix);
@@ -208,7 +210,8 @@ factor(i64 rows, i64 starts, i64 prepared, i64 row_count, i64) {
   const T grad_factor = ready.coefficients(T{}).grad_factor;
   const i64 first = block * runs.of_block;
   const i64 last = first + runs.of_block < runs.count ? first + runs.of_block : runs.count;
-  if (row.width <= kNarrowWidth) return factor_narrow<kGrad>(row, out, grad_factor, first, last);
+  if (row.width <= kNarrowWidth * i64(row.depth))
+    return factor_narrow<kGrad>(row, out, grad_factor, first, last);
   for (i64 run = first; run < last; ++run) factor_wide<kGrad>(row, out, grad_factor, run);
 }
 

@@ -104,14 +104,54 @@ def test_the_gain_follows_the_count_to_rounding(kernel_target, count):
     assert optimizer.state[p]["variance"].item() == pytest.approx((count + 1) ** -0.8, rel=1e-13)
 
 
+def in_order(optimizer, orders):
+    for p, order in zip(params_of(optimizer), orders, strict=True):
+        p.data = torch.empty_permuted(p.shape, order, dtype=p.dtype, device=p.device).copy_(p)
+    return optimizer
+
+
+def step_with_gradients_alike(optimizer, step):
+    set_grads(optimizer, step)
+    for p in params_of(optimizer):
+        p.grad = torch.empty_like(p).copy_(p.grad)
+    optimizer.step()
+
+
+CHANNELS_LAST = {
+    (9, 600, 3, 3): (0, 2, 3, 1),
+    (2, 1500, 3, 3): (0, 2, 3, 1),
+    (8, 3, 7, 7): (0, 2, 3, 1),
+    (4, 32, 1, 5): (0, 2, 3, 1),
+    (4, 32, 5, 1): (0, 2, 3, 1),
+    (4, 6, 2, 3, 3): (0, 2, 3, 4, 1),
+    (4, 6, 2, 3): (1, 0, 2, 3),
+}
+STAGED = {(40, 64): (1, 0), (4, 3, 16, 16): (0, 2, 3, 1), (3, 4, 5): (1, 0, 2)}
+
+
 @each(TORCHS, WITH_MEAN)
-def test_the_logical_dimensions_are_factored_in_any_layout(target, name, arguments):
-    shapes = [(32, 32, 3, 3), (40, 64)]
-    ours, plain = (make(target, name, shapes=shapes, **arguments) for _ in range(2))
-    filters, matrix = params_of(ours)
-    filters.data = filters.data.contiguous(memory_format=torch.channels_last)
-    matrix.data = matrix.data.T.contiguous().T
-    assert snapshot(run(ours, 2)) == snapshot(run(plain, 2))
+@pytest.mark.parametrize("orders", [CHANNELS_LAST, STAGED], ids=["interleaved", "staged"])
+def test_the_logical_dimensions_are_factored_in_any_layout(target, name, arguments, orders):
+    ours = run(make(target, name, shapes=orders, **arguments), 1)
+    for step in (1, 2):  # The first of these finds state in the old order.
+        step_with_gradients_alike(in_order(ours, orders.values()), step)
+    ours.load_state_dict(saved(ours))
+    step_with_gradients_alike(ours, 3)
+    theirs = run(reference(name, orders, **arguments), 4)
+    assert_params_close(ours, theirs)
+    assert_state_close(ours, theirs)
+
+
+@each(TORCHS, WITH_MEAN)
+@each_format("fp32", "bf16-8bit", "bf16-master")
+def test_channels_last_filters_are_not_staged(name, arguments, dtype, options, monkeypatch):
+    pair = [make(t, name, dtype, CHANNELS_LAST, **arguments, **options) for t in (CPU, NUMPY)]
+    for optimizer in pair:
+        step_with_gradients_alike(in_order(optimizer, CHANNELS_LAST.values()), 0)
+    for found, wanted in zip(*(o.get_master_weights() for o in pair), strict=True):
+        assert (~found.isclose(wanted, atol=2e-6)).sum() <= 0.01 * found.numel()
+    monkeypatch.setattr(gpuopt.dispatch.planning, "Admitted", None)
+    step_with_gradients_alike(pair[0], 1)
 
 
 def test_small_gradients_in_bfloat16_take_whole_steps(target):

@@ -1,5 +1,6 @@
 """One tensor for the NumPy backend: flat views of its arrays, updated piece by piece."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,10 +102,17 @@ class FlatTensor:
 
     def advance_factors(self, rule: Rule, grad_factor: float) -> None:
         if isinstance(rule, Factored):
-            g = (self._grad.astype(self._math) * grad_factor).reshape(self._param.view.shape)
+            g = (self._grad.astype(self._math) * grad_factor).reshape(self._as_stack())
             statistics = [self._stored[key] for key in self._statistics]
             factoring = rule.factoring(self._next_step, g.dtype)
             self._factors = Factors(g, statistics, factoring, self._cut)
+
+    def _as_stack(self) -> tuple[int, ...]:
+        sizes = [self._param.view.shape[dim] for dim in self._order]
+        if len(sizes) < 2:
+            return self._weight.size, 1, 1, 1
+        k = self._order.index(len(sizes) - 2)
+        return math.prod(sizes[:k]), *sizes[k : k + 2], math.prod(sizes[k + 2 :])
 
     def _load_state(self, indices: Indices) -> StateValues:
         state = {slot.key: self._load_slot(slot, indices) for slot in self._slots}

@@ -103,11 +103,13 @@ def _factor_narrow(
     first, always = _first_row(s, first_run), first_run >= 0
     rows, width = (_first_row(s, last_run) - first).to(tl.int32), s.width.to(tl.int32)
     grad += first * s.width
-    for top in range(0, rows, N):
+    depth = read(s.row + ROW.depth, tl.int32)
+    for top in range(0, rows * depth, N):
         r, sums = top + tl.arange(0, N), tl.zeros((N,), V.real)
-        for k in tl.range(0, width, loop_unroll_factor=4):
-            sums += _squares(s, grad + (r * width + k), r < rows)
-        _set(s, 0, first + r, sums, r < rows, always)
+        head, live = r // depth * width + r % depth, r < rows * depth
+        for k in tl.range(0, width // depth, loop_unroll_factor=4):
+            sums += _squares(s, grad + (head + k * depth), live)
+        _set(s, 0, first * depth + r, sums, live, always)
     has_columns = read(s.row + ROW.fresh + 8, tl.int64) != 0
     items = tl.where(has_columns, (last_run - first_run).to(tl.int32) * width, 0)
     runs, height, lead = (
@@ -158,7 +160,7 @@ def factor(
     first = block * of_block
     last = tl.minimum(first + of_block, s.runs * read(row + ROW.matrices, tl.int32))
     if _is_live(ready):
-        if s.width <= NARROW_WIDTH:
+        if s.width <= NARROW_WIDTH * read(row + ROW.depth, tl.int32).to(tl.int64):
             _factor_narrow(s, grad, first, last, V)
         else:
             for run in range(first, last):
