@@ -19,6 +19,7 @@ from gpuopt.options import Options
 from gpuopt.spec.rule import Rule
 from gpuopt.state.parameter import is_under_fsdp1
 
+_VECTOR = 4  # A GPU reads so many aligned statistics at once.
 _FORM = operator.attrgetter("device", "dtype", "shape")
 
 
@@ -70,8 +71,9 @@ def _shared_factors(
         of_rows, of_columns = _axes_that_cut(param, -1), _axes_that_cut(param, -2)
         own: list[slice | None] = []
         for axes, count in ((of_rows, height), (of_columns, width), (of_rows + of_columns, 1)):
-            start, size = size, size + math.prod(stack) * count * bool(axes)
-            own.append(slice(start, size) if axes else None)
+            start, count = size, math.prod(stack) * count * bool(axes)
+            size += -(-count // _VECTOR) * _VECTOR
+            own.append(slice(start, start + count) if axes else None)
             for axis in axes:
                 of_group[param.device_mesh.get_group(axis)].append(range(start, size))
         coordinate = param.device_mesh.get_coordinate()

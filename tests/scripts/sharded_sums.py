@@ -61,6 +61,10 @@ def fsdp2_with_uneven_and_empty_shards(device, folder):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
             optimizer.step()
         assert spy.call_count == COLLECTIVES[kind]
+        shared = getattr(optimizer, "_sums", None) and optimizer._sums._shared
+        assert all(
+            cut.fresh[1].data_ptr() % 16 == 0 for cut in (shared.cuts.values() if shared else ())
+        )
 
 
 def every_dimension_may_be_cut_on_every_backend(device, folder):
