@@ -13,10 +13,11 @@
 namespace gpuopt {
 
 constexpr int kFactorSlot = kStatistics;
-constexpr int kRunRows = 64;        // The rows of a matrix whose columns are summed together.
-constexpr int kNarrowWidth = 32;    // Up to this, one thread sums a row.
-constexpr int kShortHeight = 8;     // Up to this, a matrix's mean is not stored but taken anew.
-constexpr int kTotalColumns = 128;  // What one block of the totals adds up.
+constexpr int kRunRows = 64;           // The rows of a matrix whose columns are summed together.
+constexpr int kNarrowWidth = 32;       // Up to this, one thread sums a row.
+constexpr int kShortHeight = 8;        // Up to this, a matrix's mean is not stored but taken anew.
+constexpr int kSummedColumns = 16384;  // After so many, a GPU's sum of a row goes to float64.
+constexpr int kTotalColumns = 128;     // What one block of the totals adds up.
 
 // How a row's work is dealt out, and what lies in its scratch: the matrices' means, and then, if a
 // matrix has several runs, each run's column sums.

@@ -17,6 +17,7 @@ MAX_SLOTS, MAX_SCALED_SLOTS = 4, 2
 MAX_SUMS, MEASURED_ELEMENTS = 5, 16384
 STATISTICS = 2  # The first of the two slots that no update writes.
 RUN_ROWS, NARROW_WIDTH, SHORT_HEIGHT, TOTAL_COLUMNS = 64, 32, 8, 128  # In kernels/factors.h.
+SUMMED_COLUMNS = 16384
 MAX_NUMBERS = 8  # A formula's own hyperparameters.
 SHARED_COEFFICIENTS, OWN_COEFFICIENTS = 4, 8
 

@@ -51,7 +51,8 @@ inline nanobind::dict describe_layouts() {
   FLAG(Row::kWrittenAligned), FLAG(Row::kGradAligned), FLAG(Row::kSparse), FLAG(Row::kFloat64);
   FLAG(Row::kAbsorbs), FLAG(Row::kLeadsRows), FLAG(Row::kLeadsColumns);
   FLAG(SweepKind::kFactor), FLAG(SweepKind::kTotalFactors), FLAG(SweepKind::kKeepFactors);
-  FLAG(kRunRows), FLAG(kNarrowWidth), FLAG(kShortHeight), FLAG(kTotalColumns), FLAG(kStatistics);
+  FLAG(kRunRows), FLAG(kNarrowWidth), FLAG(kShortHeight), FLAG(kTotalColumns), FLAG(kSummedColumns),
+      FLAG(kStatistics);
   FLAG(SweepKind::kNorm), FLAG(SweepKind::kMeasure), FLAG(SweepKind::kUpdate),
       FLAG(SweepKind::kEmit), FLAG(SweepKind::kAbsorb);
   FLAG(kNormStage), FLAG(kPreviewStage), FLAG(kMeasureStage), FLAG(kUpdateStage);

@@ -196,15 +196,14 @@ class Factorer {
     const i64 width = row_.width;
     const V factor = grad_factor_ - V{};
     alignas(64) T of_rows[kRunRows * kLanes], columns[kSpanElements], spare[kSpanElements];
-    std::fill_n(of_rows, rows * kLanes, 0);
+    double totals[kRunRows] = {};
     for (i64 left = 0; left < width; left += kSpanElements) {
       const i64 count = std::min<i64>(kSpanElements, width - left), body = count / kLanes * kLanes;
       std::fill_n(columns, count, 0);
       for (i64 r = 0; r < rows; ++r) {
         const Value* g = gradients((first + r) * width + left, count, spare);
         T* of_row = of_rows + r * kLanes;
-        V sums[kParts];
-        __builtin_memcpy(sums, of_row, sizeof sums);
+        V sums[kParts] = {};
         for (i64 j = 0; j < body; j += kLanes) {
           prefetch((first + r) * width + left + j);
           GPUOPT_UNROLL
@@ -222,8 +221,11 @@ class Factorer {
         }
       }
       set_columns(run * width + left, count, columns);
+      const T* sums = add_neighbours(of_rows, spare, rows, kLanes);
+      for (i64 r = 0; r < rows; ++r) totals[r] += sums[r];
     }
-    set(0, first, rows, add_neighbours(of_rows, spare, rows, kLanes));
+    std::copy_n(totals, rows, spare);
+    set(0, first, rows, spare);
   }
 
   const Row& row_;

@@ -172,29 +172,32 @@ GPUOPT_INLINE void factor_wide(const Row& row, const Statistics<T>& out, T facto
   for (i64 first = top; first < end; first += kRows) {
     const char* grad = global<const char>(row.grad) + first * width * bytes_of(kGrad);
     const int live = int(end - first);
-    T sums[kRows] = {};
-    GPUOPT_NO_UNROLL
-    for (i64 column = threadIdx.x; column < width; column += kThreads) {
-      T squares[kRows], of_column = 0;
+    double total = 0;  // Of the row that has this thread's number.
+    for (i64 left = 0; left < width; left += kSummedColumns) {
+      const i64 right = left + kSummedColumns < width ? left + kSummedColumns : width;
+      T sums[kRows] = {};
+      GPUOPT_NO_UNROLL
+      for (i64 column = left + threadIdx.x; column < right; column += kThreads) {
+        T squares[kRows], of_column = 0;
+        GPUOPT_UNROLL
+        for (int r = 0; r < kRows; ++r)
+          squares[r] = r < live ? square_at<kGrad>(grad, r * width + column, factor) : 0;
+        GPUOPT_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[r] += squares[r], of_column += squares[r];
+        out.add_to_column(run, column, of_column, first == top);
+      }
       GPUOPT_UNROLL
-      for (int r = 0; r < kRows; ++r)
-        squares[r] = r < live ? square_at<kGrad>(grad, r * width + column, factor) : 0;
-      GPUOPT_UNROLL
-      for (int r = 0; r < kRows; ++r) sums[r] += squares[r], of_column += squares[r];
-      out.add_to_column(run, column, of_column, first == top);
+      for (int r = 0; r < kRows; ++r) {
+        const T sum = warp_sum(sums[r]);
+        if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32][r] = sum;
+      }
+      __syncthreads();
+      if (threadIdx.x < kRows)
+        for (int warp = 0; warp < kThreads / 32; ++warp) total += of_warp[warp][threadIdx.x];
+      __syncthreads();  // The next sums write `of_warp` again.
     }
-    GPUOPT_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const T sum = warp_sum(sums[r]);
-      if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32][r] = sum;
-    }
-    __syncthreads();
-    if (int(threadIdx.x) < (live < kRows ? live : kRows)) {
-      T sum = 0;
-      for (int warp = 0; warp < kThreads / 32; ++warp) sum += of_warp[warp][threadIdx.x];
-      out.set_row(first + threadIdx.x, sum);
-    }
-    __syncthreads();  // The next rows write `of_warp` again.
+    if (int(threadIdx.x) < (live < kRows ? live : kRows))
+      out.set_row(first + threadIdx.x, T(total));
   }
 }
 

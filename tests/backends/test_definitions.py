@@ -35,7 +35,8 @@ def test_the_tables_have_one_layout():
     layouts |= {f"Field::k{field.name.title()}": field for field in table.Field}
     layouts |= {f"SweepKind::{constant(kind.name)}": kind for kind in table.SweepKind}
     stages = [name for name in vars(table) if name.endswith("_STAGE")]
-    sizes = "MEASURED_ELEMENTS STATISTICS RUN_ROWS NARROW_WIDTH SHORT_HEIGHT TOTAL_COLUMNS"
+    sizes = "MEASURED_ELEMENTS STATISTICS RUN_ROWS NARROW_WIDTH SHORT_HEIGHT"
+    sizes += " TOTAL_COLUMNS SUMMED_COLUMNS"
     layouts |= {constant(name): getattr(table, name) for name in (*stages, *sizes.split())}
     assert layouts == native.layouts()
     assert table.SCALAR.size == layouts["Scalar"]

@@ -93,6 +93,14 @@ def test_every_kind_of_shape_equals_the_reference(kernel_target, dtype):
     assert_state_close(ours, theirs)
 
 
+def test_a_long_row_is_summed_without_drift(kernel_target):
+    width = 2**22 if kernel_target is CPU else 2**18
+    p = kernel_target.param(torch.ones(1, width))
+    p.grad = torch.full_like(p, 0.3)
+    (optimizer := kernel_target.optimizer("Adafactor", [p])).step()
+    assert optimizer.state[p]["row_var"].item() == pytest.approx(0.09, rel=4e-6)
+
+
 @pytest.mark.parametrize("count", [1, 999, 10**6, 2**40])
 def test_the_gain_follows_the_count_to_rounding(kernel_target, count):
     optimizer = run(make(kernel_target, "Adafactor", torch.float64, [(1,)]), 1)

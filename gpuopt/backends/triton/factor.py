@@ -10,7 +10,7 @@ from gpuopt.backends.triton.memory import PREPARED, ROW, read
 from gpuopt.spec import table
 
 RUN_ROWS, NARROW_WIDTH = tl.constexpr(table.RUN_ROWS), tl.constexpr(table.NARROW_WIDTH)
-TOTAL_COLUMNS = tl.constexpr(table.TOTAL_COLUMNS)
+TOTAL_COLUMNS, SUMMED_COLUMNS = map(tl.constexpr, (table.TOTAL_COLUMNS, table.SUMMED_COLUMNS))
 LEADS_ROWS = tl.constexpr(int(table.RowFlag.LEADS_ROWS))
 
 
@@ -132,17 +132,20 @@ def _factor_wide(s: Stack, grad: tl.tensor, run: tl.tensor, V: tl.constexpr) -> 
     """Neighbouring threads take neighbouring columns of some rows, and keep a sum for each row."""
     N: tl.constexpr = V.threads
     ROWS: tl.constexpr = 512 // V.real.primitive_bitwidth
-    top, end = _first_row(s, run), _first_row(s, run + 1)
+    top, end, width = _first_row(s, run), _first_row(s, run + 1), s.width.to(tl.int32)
     for first in range(top, end, ROWS):
-        rows, sums = first + tl.arange(0, ROWS), tl.zeros((ROWS, N), V.real)
-        for left in range(0, s.width.to(tl.int32), N):
-            columns = left + tl.arange(0, N)
-            live = (rows < end)[:, None] & (columns < s.width)[None, :]
-            squares = _squares(s, grad + (rows * s.width)[:, None] + columns[None, :], live)
-            sums += squares
-            at = run * s.width + columns
-            _add_to_columns(s, at, tl.sum(squares, axis=0), columns < s.width, first == top)
-        _set(s, 0, rows, tl.sum(sums, axis=1), rows < end, run >= 0)
+        rows, totals = first + tl.arange(0, ROWS), tl.zeros((ROWS,), tl.float64)
+        for part in range(0, width, SUMMED_COLUMNS):
+            sums = tl.zeros((ROWS, N), V.real)
+            for left in range(part, tl.minimum(part + SUMMED_COLUMNS, width), N):
+                columns = left + tl.arange(0, N)
+                live = (rows < end)[:, None] & (columns < width)[None, :]
+                squares = _squares(s, grad + (rows * s.width)[:, None] + columns[None, :], live)
+                sums += squares
+                at = run * s.width + columns
+                _add_to_columns(s, at, tl.sum(squares, axis=0), columns < width, first == top)
+            totals += tl.sum(sums, axis=1).to(tl.float64)
+        _set(s, 0, rows, totals.to(V.real), rows < end, run >= 0)
 
 
 @triton.jit(do_not_specialize=range(5))
