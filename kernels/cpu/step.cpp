@@ -295,6 +295,18 @@ struct Gathered {
   }
 };
 
+// Too large for a thread's stack, which may have 128 kB.
+struct Buffers {
+  FactorBuffer factors;
+  Gathered weight, grad, master;
+
+  static Buffers& for_next_tensor() {
+    thread_local Buffers own;
+    own.factors.begin = own.factors.end = 0;
+    return own;
+  }
+};
+
 // The sweeps after the norm.
 class Sweeper {
  public:
@@ -380,18 +392,17 @@ class Sweeper {
       std::copy_n(whole.slots + kStatistics, v.slots, row.slots);
     }
     const MeasureLoop loop = isa_.measure_loop(v);
-    FactorBuffer buffer;
-    Gathered weight, grad, master;
+    Buffers& buffers = Buffers::for_next_tensor();
     const i64 end = std::min(row.size, i64(blocks.end) * kMeasuredElements);
     for (i64 first = i64(blocks.begin) * kMeasuredElements; first < end; first += kSpanElements) {
       const i64 count = std::min<i64>(kSpanElements, end - first);
       if (samples && row.width > 1) {
-        row.weight = weight.fill(whole.weight, first, count, row.width, bytes_of(v.weight));
-        row.grad = grad.fill(whole.grad, first, count, row.width, bytes_of(v.grad));
-        row.master = master.fill(whole.master, first, count, row.width, master_bytes(v));
+        row.weight = buffers.weight.fill(whole.weight, first, count, row.width, bytes_of(v.weight));
+        row.grad = buffers.grad.fill(whole.grad, first, count, row.width, bytes_of(v.grad));
+        row.master = buffers.master.fill(whole.master, first, count, row.width, master_bytes(v));
       }
       const char* factors = measured == Measured::kFactors
-                                ? isa_.expand_factors(row, prepared, first, count, buffer)
+                                ? isa_.expand_factors(row, prepared, first, count, buffers.factors)
                                 : nullptr;
       double* sums = partials_[sweep.first_partial + blocks.start + first / kMeasuredElements].sums;
       visit_elements(v, row, first, count, element(row.grad, first, bytes_of(v.grad)), factors,
@@ -423,7 +434,7 @@ class Sweeper {
       const UpdateLoop loop = dtype == of_batch.grad ? usual_loop : isa_.update_loop(v);
       const auto on_span = [&](const Span& span, int) { loop(span, v, prepared); };
       if (!row.height) return visit_elements(v, row, first, count, grad, nullptr, true, on_span);
-      FactorBuffer buffer;
+      FactorBuffer& buffer = Buffers::for_next_tensor().factors;
       for (i64 done = 0; done < count; done += kSpanElements) {
         const i64 size = std::min<i64>(kSpanElements, count - done);
         visit_elements(v, row, first + done, size, grad + done * bytes_of(dtype),

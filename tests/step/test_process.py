@@ -278,3 +278,22 @@ def test_a_native_handler_in_front_of_pythons_outlives_a_step():
         signal.raise_signal(signal.SIGUSR1)
     """)
     assert "python" in result.stdout and "most recent call first" in result.stderr
+
+
+def test_the_rules_with_sums_fit_a_small_stack():
+    script = """
+        import threading, torch, gpuopt.optim
+
+        def step():
+            for name in ("Lamb", "Adafactor", "Prodigy"):
+                params = [torch.ones(shape) for shape in ((70, 90), (70, 16), (9, 3, 3))]
+                for p in params:
+                    p.grad = torch.ones_like(p)
+                getattr(gpuopt.optim, name)(params).step()
+            print("stepped")
+
+        step()  # Imports take more.
+        threading.stack_size(128 * 1024)
+        threading.Thread(target=step).start()
+    """
+    assert python("-c", textwrap.dedent(script)).stdout.split() == ["stepped"] * 2
