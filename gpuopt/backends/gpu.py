@@ -173,10 +173,12 @@ class GpuEngine(Engine):
         blob, *sizes, codes = table.binder.contents(table.number)
         resident.row_count, resident.tensor_count, resident.factor_bytes = sizes
         sweeps = [_sweep(*own) for own in codes]
-        # HIP counts a grid's threads in 32 bits. Only sparse rows can need so many blocks.
+        # HIP counts a grid's threads in 32 bits. Sparse rows and stacked matrices get a block each.
         most = 2**32 // (32 * self.backend.tuning.warps)
         if self.device.kind == ROCM and any(sweep.block_count >= most for sweep in sweeps):
-            raise ValueError(f"an AMD GPU cannot update {most:,} or more sparse rows in one step")
+            raise ValueError(
+                f"an AMD GPU cannot update {most:,} or more sparse rows or matrices at once"
+            )
         present = {sweep.variant.formula for sweep in sweeps}
         resident.formulas = tuple(sorted(present, key=formula_index.INDEX.__getitem__))
         resident.variants = [*dict.fromkeys(s.variant for s in sweeps if s.stage != NORM_STAGE)]
