@@ -129,12 +129,17 @@ def _check_no_underflow(param: Parameter, old: Mapping[str, Any]) -> None:
         [old[s.key] for s in param.rule.slots if s.signed == signed and old.get(s.key) is not None]
         for signed in (True, False)
     )
-    if not (means and squares and str(getattr(squares[0], "dtype", "")).endswith("torch.float16")):
-        return
-    if ((param.local_part(squares[0]) == 0) & (param.local_part(means[0]) != 0)).any():
+    statistics = (old.get(s.key) for s in param.rule.statistics(len(param.shape)))
+    # Those overflow too, and what they were cannot be told from what is left.
+    is_lost = "float16" in map(formats.dtype_name_of, statistics)
+    if means and squares and str(getattr(squares[0], "dtype", "")).endswith("torch.float16"):
+        is_lost = is_lost or bool(
+            ((param.local_part(squares[0]) == 0) & (param.local_part(means[0]) != 0)).any()
+        )
+    if is_lost:
         raise ValueError(
-            f"the state of {param.name} was cast to float16, where its second moment became zero, "
-            "so the step would be huge: load it with this optimizer's own load_state_dict"
+            f"the state of {param.name} was cast to float16, which cannot hold its second moment, "
+            "so the step would be wrong: load it with this optimizer's own load_state_dict"
         )
 
 
