@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, Unpack
 
@@ -16,6 +16,7 @@ from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.distributed import SharedNormCache
 from gpuopt.optim.graphs import check_own_capture
+from gpuopt.optim.recognition import check_same_rule
 from gpuopt.options import Keywords, Options
 from gpuopt.state.parameter import Group, is_under_fsdp1
 
@@ -25,6 +26,23 @@ _FOR_ALL_GROUPS = (
     *("betas", "beta3", "decouple", "use_bias_correction"),
     *("d0", "d_coef", "growth_rate"),
 )
+
+
+def _estimate_in(group: Mapping[str, Any]) -> list[Any]:
+    """prodigyopt has the last two only after a step."""
+    found = {"d_denom": 0.0, "d_hat": group.get("d"), **group}
+    for key in _ESTIMATE:
+        value = found.get(key)
+        if not (isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)):
+            raise TypeError(f"Prodigy's {key} must be one number, not {value!r}")
+    return [found[key] for key in _ESTIMATE]
+
+
+def _number_on(device: torch.device, value: Any) -> Tensor:
+    """A copy. A plain number goes by a kernel, where copying it to a GPU would wait."""
+    if isinstance(value, Tensor):
+        return value.to(device, torch.float64, copy=True).reshape(())
+    return torch.full((), float(value), dtype=torch.float64, device=device)
 
 
 def _advanced(rule: rules.Prodigy, estimate: Tensor, sums: Tensor) -> Tensor:
@@ -80,8 +98,9 @@ class Prodigy(FusedOptimizer):
     def _start_afresh(self, options: Options) -> None:
         super()._start_afresh(options)
         self._ranks = SharedNormCache("Prodigy")
+        # A row for each group, so that a script which edits every group's in place does so once.
         self._estimate: Tensor | None = None
-        self._shown: dict[str, Tensor] = {}
+        self._shown: list[dict[str, Tensor]] = []
         self._shares: tuple[SharedNorm | None, dict[torch.device, Tensor]] = None, {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -96,17 +115,19 @@ class Prodigy(FusedOptimizer):
             return
         params = next((group["params"] for group in self.param_groups if group["params"]), None)
         device = params[0].device if params and not params[0].is_meta else torch.device("cpu")
-        first = self.param_groups[0]
+        first, shape = self.param_groups[0], (len(self.param_groups), len(_ESTIMATE))
         with torch.inference_mode(False), torch.no_grad():
-            if self._estimate is None or self._estimate.device != device:
-                self._estimate = torch.zeros(len(_ESTIMATE), dtype=torch.float64, device=device)
-                self._shown = dict(zip(_ESTIMATE, self._estimate.unbind(), strict=True))
-            for key, shown in self._shown.items():
-                # prodigyopt has the last two only after a step.
-                if (value := first.get(key, first["d"] if key == "d_hat" else 0)) is not shown:
-                    shown.fill_(value.to(device).reshape(()) if torch.is_tensor(value) else value)
-        for group in self.param_groups:
-            group |= self._shown
+            estimate = self._estimate
+            if estimate is None or (estimate.device, estimate.shape) != (device, shape):
+                estimate = self._estimate = torch.zeros(shape, dtype=torch.float64, device=device)
+                self._shown = [dict(zip(_ESTIMATE, row, strict=True)) for row in estimate]
+            if any(first.get(key) is not shown for key, shown in self._shown[0].items()):
+                # All are read before any is written, since one may be another's tensor.
+                estimate.copy_(torch.stack([_number_on(device, x) for x in _estimate_in(first)]))
+            elif len(estimate) > 1:
+                estimate[1:] = estimate[0]
+        for group, shown in zip(self.param_groups, self._shown, strict=True):
+            group |= shown
 
     def _read_groups(self) -> list[Group]:
         self._show_estimate()
@@ -127,8 +148,8 @@ class Prodigy(FusedOptimizer):
 
     def _advance(self, rule: Any, ranks: SharedNorm | None, all_totals: Sequence[Tensor]) -> None:
         """Between the sweeps: from each tensor's sums to the numbers of `rules.Prodigy`."""
-        estimate = self._estimate
-        assert estimate is not None
+        assert self._estimate is not None
+        estimate = self._estimate[0]
         parts = [self._weighed(totals[:, :2], ranks).sum(0).to(estimate) for totals in all_totals]
         sums = functools.reduce(torch.add, parts) if parts else estimate.new_zeros(2)
         if ranks:
@@ -137,7 +158,7 @@ class Prodigy(FusedOptimizer):
         found = torch.cat([estimate[:2], advanced[:1], sums[1:]])
         for totals in all_totals:
             totals[:, : len(found)] = found.to(totals.device)
-        estimate.copy_(advanced)
+        self._estimate.copy_(advanced)
 
     def _weighed(self, sums: Tensor, ranks: SharedNorm | None) -> Tensor:
         """A replica counts once among all its copies."""
@@ -151,10 +172,9 @@ class Prodigy(FusedOptimizer):
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:
         super()._finish_state_dict(state_dict)
-        first = state_dict["param_groups"][0] if self.param_groups else {}
         for group in state_dict["param_groups"]:  # Of one type and dtype, before a step too.
-            for key in _ESTIMATE:
-                group[key] = torch.as_tensor(first[key], dtype=torch.float64).clone()
+            for key, value in zip(_ESTIMATE, _estimate_in(self.param_groups[0]), strict=True):
+                group[key] = _number_on(getattr(value, "device", torch.device("cpu")), value)
 
     def export_state_dict(self) -> StateDict:
         exported = super().export_state_dict()
@@ -163,5 +183,12 @@ class Prodigy(FusedOptimizer):
         return exported
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        super().load_state_dict(state_dict)
+        with self.register_load_state_dict_pre_hook(_check_estimate):
+            super().load_state_dict(state_dict)
         self._show_estimate()  # Now, since a captured graph may be replayed next.
+
+
+def _check_estimate(optimizer: torch.optim.Optimizer, state_dict: StateDict) -> None:
+    for own, saved in zip(optimizer.param_groups, state_dict["param_groups"], strict=False):
+        check_same_rule(rules.Prodigy, own, saved, [*map(state_dict["state"].get, saved["params"])])
+        _estimate_in(saved)

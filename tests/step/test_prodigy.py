@@ -258,6 +258,35 @@ def test_a_script_can_log_and_set_the_estimate():
     assert_follows(run(ours, 1, 2), run(theirs, 1, 2))
 
 
+def test_edits_of_the_estimate_act_as_on_plain_numbers():
+    pair = make(CPU), reference()
+    for optimizer in pair:
+        optimizer.add_param_group({"params": [randn(5).to(params_of(optimizer)[0])]})
+        for group in run(optimizer, 3).param_groups:
+            group["d"] *= 0.5
+        first = run(optimizer, 1, 3).param_groups[0]
+        first["d_max"], first["d"] = first["d"], first["d0"]
+        run(optimizer, 1, 4)
+    assert_follows(*pair)
+
+
+def test_a_checkpoint_with_a_bad_estimate_changes_nothing():
+    optimizer = run(make(CPU), 1)
+    (bad := saved(optimizer))["param_groups"][0]["d_max"] = None
+    before = snapshot(run(optimizer, 1, 1)), estimate(optimizer)
+    with pytest.raises(TypeError, match="d_max must be one number"):
+        optimizer.load_state_dict(bad)
+    assert (snapshot(optimizer), estimate(optimizer)) == before
+
+
+def test_it_saves_and_loads_with_meta_as_the_default_device():
+    params = params_of(make(CPU))
+    with torch.device("meta"):
+        optimizer = Prodigy(params)
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert run(optimizer, 1).param_groups[0]["k"] == 1
+
+
 def test_launches_do_not_grow_with_tensors(gpu_target):
     optimizer = run(make(gpu_target, shapes=[(k,) for k in range(20)]), 1)
     with recording() as (launches, _):
