@@ -49,7 +49,8 @@ def _served(name: str, chosen: type[FusedOptimizer] | None) -> _Served:
         return SERVED[name]._replace(optimizer=chosen or SERVED[name].optimizer)
     if name not in _DEFAULTS:
         raise ValueError(f"optim={name!r} contradicts optimizer={chosen.__name__}: give only one")
-    return _Served(chosen, {})
+    takes_the_rate = issubclass(chosen, TransformersAdafactor)  # By default it would refuse one.
+    return _Served(chosen, SERVED["adafactor"].keywords if takes_the_rate else {})
 
 
 def _parsed(optim_args: str | None, name: str, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -125,6 +125,11 @@ def test_prodigy_under_trainer_steps_as_prodigyopt_does(tmp_path):
     assert_trains_alike(use_gpuopt(ours, prodigy), theirs)
 
 
+def test_the_adafactor_class_takes_trainers_rate(tmp_path):
+    ours = use_gpuopt(trainer(tmp_path), gpuopt.optim.TransformersAdafactor)
+    assert_trains_alike(ours, trainer(tmp_path, optim="adafactor"))
+
+
 def test_a_class_replaces_trainers_default(tmp_path):
     ours = trainer(tmp_path, optim="adamw_torch_fused")
     theirs = trainer(tmp_path, optim="sgd", optim_args="momentum=0.5")
