@@ -196,7 +196,7 @@ def shared_norm(
     ]
     groups = [(group, meeting_device(group)) for span in spans for group in span.groups]
     gpus = (arrays.Device(GPU_KIND, param.device.index) for param in params if param.is_cuda)
-    combine, add_up = (functools.partial(each, groups) for each in (_combine, _add_up))
+    combine, add_up = functools.partial(_combine, groups), functools.partial(_add_up, groups)
     return SharedNorm(weights, combine, arrays.named("torch"), next(gpus, arrays.CPU), add_up)
 
 

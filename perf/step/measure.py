@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -53,7 +54,9 @@ def _native_cpu_calls() -> Iterator[list[float]]:
 
         return call
 
-    calls = {name: timed(getattr(CpuEngine, name)) for name in ("run", "run_from_preview")}
+    calls: dict[str, Any] = {
+        name: timed(getattr(CpuEngine, name)) for name in ("run", "run_from_preview")
+    }
     with mock.patch.multiple(CpuEngine, **calls):
         yield durations
 

@@ -75,7 +75,6 @@ def assert_trains_alike(ours, theirs):
     ("optim", "optim_args"),
     [
         ("adamw_torch_fused", None),
-        ("adafactor", None),
         ("sgd", None),
         ("sgd", "momentum=0.9, nesterov=True, weight_decay=0.5"),
         ("sgd", "momentum=0.9,dampening=0.5,nesterov=false"),
@@ -125,9 +124,15 @@ def test_prodigy_under_trainer_steps_as_prodigyopt_does(tmp_path):
     assert_trains_alike(use_gpuopt(ours, prodigy), theirs)
 
 
-def test_the_adafactor_class_takes_trainers_rate(tmp_path):
-    ours = use_gpuopt(trainer(tmp_path), gpuopt.optim.TransformersAdafactor)
-    assert_trains_alike(ours, trainer(tmp_path, optim="adafactor"))
+@pytest.mark.parametrize(
+    ("optim", "chosen"), [("adafactor", None), ("adamw_torch", gpuopt.optim.TransformersAdafactor)]
+)
+def test_adafactor_steps_as_trainers_own(tmp_path, optim, chosen):
+    ours, theirs = (trainer(tmp_path, torch.float64, optim=name) for name in (optim, "adafactor"))
+    for each in (ours, theirs):
+        # A key's bias has only rounding noise for a gradient, of which Adafactor makes whole steps.
+        each.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)
+    assert_trains_alike(use_gpuopt(ours, chosen), theirs)
 
 
 def test_a_class_replaces_trainers_default(tmp_path):

@@ -224,7 +224,7 @@ def test_a_second_moment_that_torchs_loader_flushed_is_refused():
     p.grad = torch.full_like(p, 1e-3)
     optimizer.step()
     through_a_wrapper(copy.deepcopy(optimizer.state_dict()), optimizer)
-    with pytest.raises(ValueError, match="second moment became zero"):
+    with pytest.raises(ValueError, match="cannot hold its second moment"):
         optimizer.step()
 
 

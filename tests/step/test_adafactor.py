@@ -357,3 +357,13 @@ def test_complex_sparse_and_flattened_tensors_are_refused(name, arguments):
     optimizer.param_groups[0]["params"] = [CPU.param(randn(10))]
     with pytest.raises(ValueError, match="group 0 have been flattened"):
         run(optimizer, 1)
+
+
+@each(TORCHS, TRANSFORMERS, ("Prodigy", {"betas": (0, 0.99)}))
+def test_state_that_torchs_loader_cast_to_float16_is_refused(name, arguments):
+    optimizer = run(make(CPU, name, torch.float16, **arguments), 2)
+    torch.optim.Optimizer.load_state_dict(optimizer, saved(optimizer))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match="was cast to float16"):
+        optimizer.step()
+    assert snapshot(optimizer) == before

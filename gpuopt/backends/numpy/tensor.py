@@ -102,10 +102,10 @@ class FlatTensor:
 
     def advance_factors(self, rule: Rule, grad_factor: float) -> None:
         if isinstance(rule, Factored):
-            g = (self._grad.astype(self._math) * grad_factor).reshape(self._as_stack())
+            g: NDArray[Any] = self._grad.astype(self._math).reshape(self._as_stack())
             statistics = [self._stored[key] for key in self._statistics]
             factoring = rule.factoring(self._next_step, g.dtype)
-            self._factors = Factors(g, statistics, factoring, self._cut)
+            self._factors = Factors(g * grad_factor, statistics, factoring, self._cut)
 
     def _as_stack(self) -> tuple[int, ...]:
         sizes = [self._param.view.shape[dim] for dim in self._order]
