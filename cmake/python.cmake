@@ -10,7 +10,7 @@ install(TARGETS _native LIBRARY DESTINATION gpuopt)
 
 install(DIRECTORY kernels/ DESTINATION gpuopt/device_sources
   FILES_MATCHING PATTERN "*.h" PATTERN "*.cuh"
-  PATTERN bindings EXCLUDE PATTERN capi EXCLUDE PATTERN cpu EXCLUDE PATTERN planner.h EXCLUDE
+  PATTERN bindings EXCLUDE PATTERN capi EXCLUDE PATTERN cpu EXCLUDE PATTERN planner*.h EXCLUDE
   PATTERN traits.h EXCLUDE)
 
 execute_process(
