@@ -91,13 +91,14 @@ class Factorer {
   GPUOPT_INLINE const Value* gradients(i64 first, i64 count, T* into) const {
     const char* at = reinterpret_cast<const char*>(row_.grad) + first * bytes_of(grad_);
     if (bytes_of(grad_) == sizeof(T)) return reinterpret_cast<const Value*>(at);
+    const Dtype half = grad_ == Dtype::kBfloat16 ? grad_ : Dtype::kFloat16;
     i64 done = 0;
     for (; done + kPairElements <= count; done += kPairElements)
-      store_in_order(reinterpret_cast<char*>(into + done), zip(load_pair(at + 2 * done, grad_)));
+      store_in_order(reinterpret_cast<char*>(into + done), zip(load_pair(at + 2 * done, half)));
     if (done == count) return into;
     char tail[2 * kPairElements] = {};
     __builtin_memcpy(tail, at + 2 * done, 2 * (count - done));
-    store_in_order(reinterpret_cast<char*>(into + done), zip(load_pair(tail, grad_)));
+    store_in_order(reinterpret_cast<char*>(into + done), zip(load_pair(tail, half)));
     return into;
   }
 
