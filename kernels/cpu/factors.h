@@ -92,12 +92,13 @@ class Factorer {
     const char* at = reinterpret_cast<const char*>(row_.grad) + first * bytes_of(grad_);
     if (bytes_of(grad_) == sizeof(T)) return reinterpret_cast<const Value*>(at);
     const Dtype half = grad_ == Dtype::kBfloat16 ? grad_ : Dtype::kFloat16;
+    const u64 rest = u64(count) % kPairElements;
     i64 done = 0;
     for (; done + kPairElements <= count; done += kPairElements)
       store_in_order(reinterpret_cast<char*>(into + done), zip(load_pair(at + 2 * done, half)));
-    if (done == count) return into;
+    if (rest == 0) return into;
     char tail[2 * kPairElements] = {};
-    __builtin_memcpy(tail, at + 2 * done, 2 * (count - done));
+    __builtin_memcpy(tail, at + 2 * done, 2 * rest);
     store_in_order(reinterpret_cast<char*>(into + done), zip(load_pair(tail, half)));
     return into;
   }
