@@ -225,7 +225,12 @@ def _options(kernel: Kernel, constants: Constants, target: Any) -> dict[str, int
         "sanitize_overflow": False,  # The noise wraps around on purpose, under TRITON_DEBUG too.
     }
     ptx = target is not None and target.backend == "cuda"
-    if ptx and isinstance(kernel, Variant) and kernel.state == "uint8":
+    if (
+        ptx
+        and isinstance(kernel, Variant)
+        and kernel.state == "uint8"
+        and not kernel.formula.is_factored
+    ):
         spare = 8 if target.arch >= 100 else 0  # There Triton 3.6 would spill.
         options["maxnreg"] = extension.native.REGISTERS_FOR_8BIT + spare
     elif ptx and (isinstance(kernel, Prepare) or getattr(kernel, "weight", None) == "float64"):
