@@ -22,13 +22,13 @@ from tests.support.runs import params_of, run
 SETTINGS = {
     Adafactor: {"lr": 0.1, "weight_decay": 0.2},
     TransformersAdafactor: {"lr": 0.1, "relative_step": False, "beta1": 0.5, "eps": (1e-4, 1e-3)},
-    Prodigy: {"d0": 1e-4, "d_coef": 9.0, "eps": 1e-4, "weight_decay": 0.2},
+    Prodigy: {"d0": 0.01, "d_coef": 9.0, "eps": 1e-4, "weight_decay": 0.2},
 }
 COLLECTIVES = {Adafactor: 2, TransformersAdafactor: 2, Prodigy: 1}
 
 
 def make(kind, params, **options):
-    return kind(params, **SETTINGS[kind], **options)
+    return kind(params, **SETTINGS[kind] | options)
 
 
 def assert_follows_one_process(kind, optimizer, make_grads, *, state=True):
@@ -135,8 +135,8 @@ def prodigy_sums_over_the_shards_of_fsdp1(device, folder):
     sharded = FullyShardedDataParallel(network(device), device_id=torch.device(device))
     plain = network(device)
     pair = (
-        make(Prodigy, sharded.parameters()),
-        make(Prodigy, plain.parameters(), clip_group="local"),
+        make(Prodigy, sharded.parameters(), d0=1e-4),
+        make(Prodigy, plain.parameters(), d0=1e-4, clip_group="local"),
     )
     for step in range(3):
         for model, optimizer in zip((sharded, plain), pair, strict=True):
