@@ -50,6 +50,11 @@ _RULES: dict[str, tuple[Callable[..., Any], Callable[..., Any], dict[str, Any]]]
         {"lr": 2e-3, "scale_parameter": False, "relative_step": False},
     ),
     "Prodigy": (gpuopt.optim.Prodigy, _named("prodigyopt", "Prodigy"), {}),
+    "Prodigy, corrected": (  # As diffusers' scripts set it.
+        gpuopt.optim.Prodigy,
+        _named("prodigyopt", "Prodigy"),
+        {"use_bias_correction": True, "safeguard_warmup": True},
+    ),
     _CAUTIOUS: (
         functools.partial(gpuopt.optim.AdamW, cautious_weight_decay=True),
         _cautious_adamw,
