@@ -96,6 +96,7 @@ int main() {
   refuses(rules[1].lr, NAN, on_host, "rules[1].lr is out of range");
   refuses(rules[1].rho, 0.5, on_host, "rules[1].rho does not apply");
   refuses(rules[1].flags, GPUOPT_CENTERED, on_host, "rules[1].flags");
+  refuses(rules[1].flags, GPUOPT_CAUTIOUS_WEIGHT_DECAY, on_host, "rules[1].flags");
   refuses(rules[0].flags, GPUOPT_AMSGRAD, on_host, "does not accept this state format");
   refuses(options.max_grad_norm, -1, on_host, "max_grad_norm");
   refuses(last.rule, 2, on_host, "tensors[149]: its rule index");
@@ -129,6 +130,11 @@ int main() {
   capi::enqueue(capi::plan_norm(device.tensors.data(), count, &options), HostStream{});
   CHECK(host.memory == device.memory && host.memory != untouched.memory);
   CHECK(norms[0] > 1 && norms[0] == norms[1] && norms[0] == norms[2]);
+
+  rules[0].weight_decay = 10;
+  CHECK(on_host().code == GPUOPT_OK);
+  rules[0].flags |= GPUOPT_CAUTIOUS_WEIGHT_DECAY;
+  CHECK(on_device().code == GPUOPT_OK && host.memory != device.memory);
   CHECK(gpuopt_step(nullptr, 0, nullptr, 0, nullptr).code == GPUOPT_OK);
   CHECK(!strcmp(gpuopt_version(), GPUOPT_VERSION));
 }

@@ -209,6 +209,14 @@ def test_checkpoints_move_both_ways_with_timm(target, steps):
         assert_params_close(run(ours, 1, first), run(theirs, 1, first))
 
 
+def test_an_export_of_narrow_state_loads_into_timm(target):
+    ours, theirs = run(make(target, state_dtype="8bit"), 2), timms()
+    exact = make(target)
+    for into in (exact, theirs):
+        into.load_state_dict(ours.export_state_dict())
+    assert_params_close(run(exact, 1, 2), run(theirs, 1, 2))
+
+
 def test_adams_checkpoint_and_lambs_are_not_taken_for_each_other():
     lamb = run(make(CPU), 1)
     adam = run(AdamW(params_of(lamb)), 1)
