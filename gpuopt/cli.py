@@ -10,7 +10,6 @@ from typing import NamedTuple
 from gpuopt import arrays, backends, extension
 from gpuopt.arrays import CPU, Device, Library
 from gpuopt.arrays.base import CUDA
-from gpuopt.backends.cpu import instruction_set
 from gpuopt.dispatch import variants, verify
 from gpuopt.options import BACKEND_NAMES
 
@@ -54,7 +53,7 @@ def _find_site(name: str, sites: Sequence[Site]) -> Site | str:
 def _describe(name: str, site: Site) -> str:
     if name == "cpu":
         threads = site.library.threads() or extension.native.default_threads()
-        return f"{instruction_set()}, {threads} threads"
+        return f"{extension.instruction_set()[1]}, {threads} threads"
     if name != "numpy" and site.device == CPU:
         return "interpreted on the host, not on a GPU"
     return f"{site.library.name} arrays on {site.device}" if name != "numpy" else "the reference"

@@ -141,6 +141,10 @@ class Library(abc.ABC):
     def mark_written(self, params: list[Array]) -> None:  # noqa: B027
         """Tells the library that these arrays changed behind its back."""
 
+    def owns_memory_alone(self, array: Array) -> bool:
+        """Whether no other array shares it, given that nothing else refers to this one."""
+        return array.base is None
+
     def threads(self) -> int:
         """How many CPU threads to use, or 0 for all."""
         return 0
@@ -161,6 +165,9 @@ class Library(abc.ABC):
         self, local: Array, param: Array, shape: Shape, dims: Dims | None = None
     ) -> Array:
         return local
+
+    def is_spread_like(self, value: Array, param: Array, dims: Dims | None) -> bool:
+        return True
 
     def shards(self, param: Array) -> tuple[int, dict[int, int]]:
         """Which shard this rank holds, and into how many parts each split dimension is cut."""

@@ -1,6 +1,7 @@
 """DTensors: torch tensors spread over ranks. Kernels only ever see the local shard."""
 
 import math
+import sys
 from typing import Any
 
 import torch
@@ -81,6 +82,14 @@ class DTensorLibrary(TorchLibrary):
             stride=strides,
         )
         return DTensor(local, spread._spec, requires_grad=False)
+
+    def is_spread_like(self, value: Array, param: Array, dims: Dims | None) -> bool:
+        spread = value.device_mesh, value.placements
+        return bool(spread == (param.device_mesh, _placements(param, dims)))
+
+    def owns_memory_alone(self, array: Array) -> bool:
+        is_held = sys.getrefcount(array._local_tensor) > 2
+        return not is_held and super().owns_memory_alone(array._local_tensor)
 
     def shards(self, param: Array) -> tuple[int, dict[int, int]]:
         mesh = param.device_mesh

@@ -219,6 +219,14 @@ class TorchLibrary(Library):
         # So that backward through a graph built before the step raises.
         torch.autograd.graph.increment_version(params)
 
+    def owns_memory_alone(self, array: Array) -> bool:
+        storage = array.untyped_storage()
+        # Memory from a file or another library cannot be resized, and other processes may hold
+        # what is shared.
+        is_foreign = not storage.resizable() or (array.is_cpu and storage.is_shared())
+        is_alone = torch._C._storage_Use_Count(storage._cdata) == 2  # Ours counts too.
+        return is_alone and not is_foreign and not array.is_inference()
+
     def threads(self) -> int:
         return torch.get_num_threads()
 

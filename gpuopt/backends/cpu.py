@@ -1,6 +1,5 @@
 """The native CPU backend: kernels/cpu, vectorised and threaded."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,21 +10,10 @@ from gpuopt.backends.settings import SettingsPacker
 from gpuopt.spec.table import PREVIEW_STAGE, UPDATE_STAGE, Variant
 
 
-def instruction_set() -> str:
-    """The fastest that this processor has, or the one named by GPUOPT_CPU_ISA."""
-    supported = extension.native.instruction_sets()
-    name = os.environ.get("GPUOPT_CPU_ISA") or supported[0]
-    if name not in supported:
-        raise ValueError(
-            f"GPUOPT_CPU_ISA is {name!r}, but this processor runs {', '.join(supported)}"
-        )
-    return name
-
-
 class CpuEngine(Engine):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._isa = extension.native.instruction_sets().index(instruction_set())
+        self._isa = extension.instruction_set()[0]
         self._packer = SettingsPacker(self, by_address=False)
 
     def load(self, table: Table | Sequence[Staged], settings: Settings) -> list[Variant]:

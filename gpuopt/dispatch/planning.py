@@ -17,7 +17,7 @@ from gpuopt.spec import formats, table
 from gpuopt.spec.encodings import shard_seed
 from gpuopt.spec.rule import SweepKind
 from gpuopt.state.entry import Entry
-from gpuopt.state.fetching import with_host_copies
+from gpuopt.state.fetching import to_admit, with_host_copies
 from gpuopt.state.parameter import Parameter
 
 
@@ -183,7 +183,7 @@ class Planner:
 
     def _admit(self, request: Request, positions: Iterable[int]) -> dict[int, Admitted]:
         admitted, found = {}, list(request.parameters(positions))
-        entries = with_host_copies(((p, request.states[i]) for i, _, p in found), loading=False)
+        entries = with_host_copies(((p, request.states[i]) for i, _, p in found), to_admit)
         for (i, _, param), entry in zip(found, entries, strict=True):
             self._note(param)
             admitted[i] = Admitted(param, request.grads[i], entry)

@@ -23,7 +23,7 @@ from gpuopt.spec.table import PIECE, Variant
 from gpuopt.state import master
 from gpuopt.state.entry import Entry, fit_entry
 from gpuopt.state.parameter import Group, Parameter
-from gpuopt.state.reading import slot_values
+from gpuopt.state.reading import read_slot
 
 
 class _Scratch(NamedTuple):
@@ -176,7 +176,8 @@ def _one_step(
         found.setdefault("step", []).append(arrays.to_numpy(entry["step"]))
         found.setdefault("weight", []).append(arrays.to_numpy(master.read_master(param, entry)))
         for slot in rule.slots:
-            found.setdefault(slot.key, []).append(slot_values(param, entry, slot))
+            values = np.empty(param.shape, np.float64)
+            found.setdefault(slot.key, []).append(read_slot(param, entry, slot, values))
         for array in _statistics_of(param):
             found.setdefault(_STATISTICS, []).append(arrays.to_numpy(entry[array.key]))
     return {

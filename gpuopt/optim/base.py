@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT, StateDict
 from gpuopt import extension, rules
 from gpuopt.dispatch.captures import check_graph_can_follow
 from gpuopt.dispatch.dispatcher import Dispatcher
+from gpuopt.dispatch.interruptions import with_signals_deferred
 from gpuopt.dispatch.request import Request
 from gpuopt.optim import checkpoints, graphs, groups, inheritance, keywords
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
@@ -21,6 +22,7 @@ from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
+from gpuopt.state.loading import is_held_once, is_unseen
 from gpuopt.state.parameter import Group
 
 
@@ -277,16 +279,28 @@ class FusedOptimizer(torch.optim.Optimizer):
         if is_captured:
             check_graph_can_follow(key for _, key in inherited)
         inheritance.apply(inherited, param_groups)
-        state = checkpoints.loaded_state(self.rule_type, param_groups, state_dict)
+        is_free = graphs.unseen_beside(state_dict) if is_captured else is_unseen
+        may_overwrite = (
+            is_free if "state" in vars(self) and is_held_once(vars(self), "state") else None
+        )
+        state, load = checkpoints.loaded_state(
+            self.rule_type, param_groups, state_dict, self.state, may_overwrite
+        )
         numbers = graphs.keep_tensor_numbers(
             self.rule_type, self.param_groups, param_groups, is_captured=is_captured
         )
-        if is_captured:
-            graphs.load_in_place(self.rule_type, self, state)
-        graphs.write_numbers(numbers)
-        self.__setstate__({"state": defaultdict(dict, state), "param_groups": param_groups})
-        self.options = options
-        self._inheritance.note(inherited)
+
+        def write() -> None:
+            load.write()
+            if is_captured:
+                graphs.load_in_place(self.rule_type, self, state)
+            graphs.write_numbers(numbers)
+            self.__setstate__({"state": defaultdict(dict, state), "param_groups": param_groups})
+            self.options = options
+            self._inheritance.note(inherited)
+
+        with_signals_deferred(write)
+        load.wait()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
         self._inheritance.follow_unseen(self._reconciled_groups(), self.state)  # A hook may cast.

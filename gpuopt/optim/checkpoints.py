@@ -7,8 +7,7 @@ since it is neither written nor demanded.
 """
 
 import copy
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from gpuopt import rules
+from gpuopt import arrays, rules
 from gpuopt.optim import groups
 from gpuopt.optim.groups import flags_torch_lacks
 from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
@@ -25,11 +24,12 @@ from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_same_variant
 from gpuopt.spec.state import COUNT, Extent, StateArray
 from gpuopt.spec.table import STATISTICS, Field
-from gpuopt.state import master
-from gpuopt.state.entry import Entry, finish_loading, fit_array, load_entry
-from gpuopt.state.fetching import fetched, with_host_copies
+from gpuopt.state import master, tiles
+from gpuopt.state.entry import Entry, saved_part
+from gpuopt.state.fetching import fetched
+from gpuopt.state.loading import Load, Loaded, is_held_once, spare_arrays
 from gpuopt.state.parameter import Parameter
-from gpuopt.state.reading import has_slot, slot_values
+from gpuopt.state.reading import has_slot, read_slot
 
 # In place of `seed: 0`, which a distributed checkpoint of torch's would be asked for.
 DEFAULT_SEED = "default_seed"
@@ -126,8 +126,9 @@ def loaded_groups(
     return loaded
 
 
-def _follow(param: torch.Tensor, value: Any) -> Any:
+def _follow(parameter: Parameter, value: Any) -> Any:
     """A copy of a wrapper's own state, on the parameter's device and in its dtype."""
+    param = parameter.array
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         casts = tensor.is_floating_point() and param.is_floating_point()
@@ -137,9 +138,16 @@ def _follow(param: torch.Tensor, value: Any) -> Any:
 
 
 def loaded_state(
-    rule_type: type[Rule], param_groups: Sequence[Mapping[str, Any]], state_dict: Mapping[str, Any]
-) -> dict[Any, Any]:
-    """Copies of the saved entries, in the formats of `param_groups`."""
+    rule_type: type[Rule],
+    param_groups: Sequence[Mapping[str, Any]],
+    state_dict: Mapping[str, Any],
+    live: Mapping[Any, Any],
+    may_overwrite: Callable[[Mapping[str, Any], str], bool] | None,
+) -> tuple[dict[Any, Any], Load]:
+    """The saved state in the formats of `param_groups`, which holds once the load has written.
+
+    It takes over those arrays of `live` that nothing else holds, as an earlier state dict would.
+    """
     others = dict(state_dict["state"])
     saved = [(group, index) for group in state_dict["param_groups"] for index in group["params"]]
     entries = [others.pop(index, None) for _, index in saved]
@@ -158,11 +166,16 @@ def loaded_state(
             state[tensor], entry = copy.deepcopy(entry), None
         entries[k] = entry
     found = groups.parameters(rule_type, param_groups, lambda k, _: bool(entries[k]))
-    readable = with_host_copies(((param, entries[k]) for k, param in found.items()), loading=True)
-    for param, entry in zip(found.values(), readable, strict=True):
-        state[param.array] = load_entry(param, entry, functools.partial(_follow, param.array))
-    finish_loading(found.values())
-    return state
+    loaded = []
+    for k, param in found.items():
+        spare = {}
+        if may_overwrite and live.get(param.array) and is_held_once(live, param.array):
+            spare = spare_arrays(param, live[param.array], may_overwrite)
+        loaded.append(Loaded(param, entries[k], live.get(param.array, {}), spare))
+    load = Load(loaded, _follow)
+    return state | {
+        one.param.array: new for one, new in zip(loaded, load.entries, strict=True)
+    }, load
 
 
 def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -186,7 +199,9 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
 
 
 def _exported_statistic(param: Parameter, entry: Entry, array: StateArray, dtype: str) -> Any:
-    value = fit_array(param, array, entry, {}, copy=True)
+    value = param.new_state(array, filled=True)
+    if (saved := saved_part(param, array, entry)) is not None:
+        tiles.copy(arrays.library_of(value).local(value), saved)
     if array.extent is not Extent.SAMPLE:
         return value
     if array.field > Field.SLOTS + STATISTICS and not entry.get("step"):  # No step has kept them.
@@ -218,7 +233,7 @@ def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> E
     # Momentum that is switched off keeps its buffer for when it resumes.
     for slot in dict.fromkeys((*param.rule.slots, *param.rule.optional_slots)):
         if has_slot(entry, slot):
-            values = param.copy_of(slot_values(param, entry, slot), dtype)
+            values = read_slot(param, entry, slot, param.empty(param.view.shape, dtype))
             if sparse_dims and getattr(param.rule, "nesterov", False):
                 values = values.to_sparse(sparse_dims)  # torch adds it to the sparse gradient.
             exported[slot.key] = param.spread(values, param.shape)

@@ -4,11 +4,11 @@ torch's loader replaces the state, so that a replay goes on with the old one, in
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gpuopt import arrays
 from gpuopt.dispatch.captures import check_holds
@@ -16,6 +16,7 @@ from gpuopt.optim import groups
 from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.rule import Rule
 from gpuopt.state.entry import fit_entry
+from gpuopt.state.loading import is_held_once
 
 
 def _leaves(value: Any) -> Sequence[Any]:
@@ -86,6 +87,18 @@ def copy_tensor_numbers(saved_groups: Sequence[dict[str, Any]]) -> None:
                 group[key] = tree_map_only(torch.Tensor, copy_of, value)
 
 
+def _memory_of(tensor: torch.Tensor) -> int:
+    local = arrays.library_of(tensor).local(tensor)
+    return local.untyped_storage()._cdata if local.layout == torch.strided else 0
+
+
+def unseen_beside(state_dict: Mapping[str, Any]) -> Callable[[Mapping[str, Any], str], bool]:
+    """Tells which arrays a load may overwrite, although a graph shares their memory."""
+    saved = (leaf for leaf in tree_leaves(state_dict["state"]) if isinstance(leaf, torch.Tensor))
+    read = set(map(_memory_of, saved))
+    return lambda live, key: is_held_once(live, key) and _memory_of(live[key]) not in read
+
+
 def _can_hold(old: Any, new: torch.Tensor) -> bool:
     """False for state that was replaced, or whose format changed, since the last step."""
     if type(old) is not type(new) or (old.shape, old.device) != (new.shape, new.device):
@@ -113,7 +126,7 @@ def load_in_place(
         # Where the checkpoint has no state, a replay must find it fresh.
         new = loaded_state[param.array] = fit_entry(param, loaded_state.get(param.array, {}))
         for key in old.keys() & param.state_keys():
-            if _can_hold(old[key], new[key]):
+            if old[key] is not new[key] and _can_hold(old[key], new[key]):
                 pairs.append((old[key], new[key]))
     for pair in pairs:
         _take_over_memory(*pair)

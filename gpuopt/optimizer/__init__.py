@@ -13,6 +13,7 @@ from gpuopt.arrays import Array, dlpack
 from gpuopt.dispatch.admission import check_disjoint
 from gpuopt.dispatch.captures import check_graph_can_follow
 from gpuopt.dispatch.dispatcher import Dispatcher
+from gpuopt.dispatch.interruptions import with_signals_deferred
 from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
 from gpuopt.optimizer import loading, npz, rule_trees
@@ -21,7 +22,7 @@ from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
 from gpuopt.spec import formats
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
-from gpuopt.state.entry import Entry, finish_loading, fit_entry, load_entry
+from gpuopt.state.entry import Entry, fit_entry
 from gpuopt.state.inherited import Held, inherited_keywords
 from gpuopt.state.parameter import Group, Parameter
 from gpuopt.trees import Structure, Tree
@@ -105,14 +106,24 @@ class State:
                 k for k in inherited if vars(options)[k] != vars(self.options)[k]
             )
         found = self._parameters(loaded, params, options)
-        entries = [load_entry(*pair) for pair in zip(found, saved, strict=True)]
-        if is_captured and self._entries_for(own) is self.entries:  # No graph has another rule's.
-            entries = [fit_entry(*pair) for pair in zip(found, entries, strict=True)]
-            loading.move_into(found, self.entries, entries)
-        self.entries, self.options, self._families = entries, options, own.families
-        for array, value in numbers:
-            arrays.assign(array, np.array(value))
-        finish_loading(found)
+        # No graph has the state of another rule.
+        is_replayed = is_captured and self._entries_for(own) is self.entries
+        if is_replayed:
+            loading.check_formats(found, self.entries)
+        load = loading.load_of(found, saved, self, is_replayed=is_replayed)
+
+        def write() -> None:
+            load.write()
+            entries = load.entries
+            if is_replayed:
+                entries = [fit_entry(*pair) for pair in zip(found, entries, strict=True)]
+                loading.move_into(found, self.entries, entries)
+            self.entries, self.options, self._families = entries, options, own.families
+            for array, value in numbers:
+                arrays.assign(array, np.array(value))
+
+        with_signals_deferred(write)
+        load.wait()
         return loaded
 
     def save(self, rule: Rules, path: str | os.PathLike[str]) -> None:

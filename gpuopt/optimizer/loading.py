@@ -11,6 +11,7 @@ from gpuopt.optimizer.rule_trees import map_pairs
 from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.rule import Rule
 from gpuopt.state.entry import Entry
+from gpuopt.state.loading import Load, Loaded, is_held_once, is_unseen, spare_arrays
 from gpuopt.state.parameter import Parameter
 
 
@@ -51,23 +52,36 @@ def keeping_array_numbers(
     return map_pairs(merged, own, saved), list(values.values())
 
 
-def _kind(array: Array) -> object:
-    library = arrays.library_for(array.__class__)
-    view = library and library.view(array)
-    return view and (library, view.shape, view.dtype, view.device)
-
-
-def move_into(params: Sequence[Parameter], old: Sequence[Entry], new: Sequence[Entry]) -> None:
-    """Gives the new entries the old ones' arrays, with their own values, or changes nothing."""
-    places = []
-    for param, live, loaded in zip(params, old, new, strict=True):
-        for key in param.state_keys():
-            if _kind(live.get(key)) != _kind(loaded[key]):
+def check_formats(params: Sequence[Parameter], captured: Sequence[Entry]) -> None:
+    for param, live in zip(params, captured, strict=True):
+        for array in param.state_arrays:
+            value = live.get(array.key)
+            has_shape = getattr(value, "shape", None) == param.shapes_of(array)[0]
+            if not (has_shape and param.can_use(array, value)):
                 raise ValueError(
                     f"A captured graph holds the state of {param.name} in another format than "
                     "this optimizer's: load before the capture, or give its keywords to init"
                 )
-            places.append((live[key], loaded, key))
-    for array, loaded, key in places:
-        arrays.assign(array, loaded[key])
-        loaded[key] = array
+
+
+def load_of(
+    params: Sequence[Parameter], saved: Sequence[Entry], state: Any, *, is_replayed: bool
+) -> Load:
+    """It overwrites the arrays of `state` that a graph uses, or that nothing else holds."""
+    loaded, is_own = [], is_held_once(vars(state), "entries")
+    for k, (param, entry) in enumerate(zip(params, saved, strict=True)):
+        spare = {}
+        if is_replayed or (is_own and is_held_once(state.entries, k)):
+            is_free = is_unseen if not is_replayed else lambda live, key: True
+            spare = spare_arrays(param, state.entries[k], is_free)
+        loaded.append(Loaded(param, entry, {}, spare))
+    return Load(loaded)
+
+
+def move_into(params: Sequence[Parameter], old: Sequence[Entry], new: Sequence[Entry]) -> None:
+    """Gives the new entries the old ones' arrays, with their own values."""
+    for param, live, loaded in zip(params, old, new, strict=True):
+        for key in param.state_keys():
+            if live[key] is not loaded[key]:
+                arrays.assign(live[key], loaded[key])
+                loaded[key] = live[key]

@@ -153,22 +153,3 @@ def decode_8bit(codes: Bytes, scales: Bytes, coding: Coding) -> Floats:
     y = np.where(non_finite, np.nan, np.ldexp(y, scale + shift - 127))
     y = y if signed else np.where(codes == _INFINITE_CODE, np.inf, y)
     return np.where(signed & (codes >= 0x80), -y, y).astype(np.float32)
-
-
-def encode_blocks(x: Floats, coding: Coding, block_dim: int | None) -> tuple[Bytes, Bytes]:
-    """The codes and scales of a whole tensor, rounded to nearest. In C order, both are flat."""
-    if block_dim is None:
-        return encode_8bit(x.reshape(-1), coding, HALFWAY)
-    along = np.moveaxis(x, block_dim, -1)
-    codes, scales = (
-        np.moveaxis(flat.reshape(*along.shape[:-1], -1), -1, block_dim)
-        for flat in encode_8bit(along.reshape(-1), coding, HALFWAY)
-    )
-    return codes, scales
-
-
-def decode_blocks(codes: Bytes, scales: Bytes, coding: Coding, block_dim: int | None) -> Floats:
-    if block_dim is None:
-        return decode_8bit(codes.reshape(-1), scales.reshape(-1), coding).reshape(codes.shape)
-    codes, scales = (np.moveaxis(x, block_dim, -1) for x in (codes, scales))
-    return np.moveaxis(decode_blocks(codes, scales, coding, None), -1, block_dim)

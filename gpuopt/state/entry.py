@@ -1,72 +1,128 @@
-"""One parameter's state: creating it, converting it between formats and reading it out."""
+"""One parameter's state: creating it, and converting it between formats and devices."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from copy import copy as shallow_copy
-from copy import deepcopy
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
-
-import numpy as np
-from numpy.typing import NDArray
 
 from gpuopt import arrays
 from gpuopt.arrays import Array
-from gpuopt.rules import SGD
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import EIGHT_BIT
 from gpuopt.spec.rule import Slot
-from gpuopt.spec.state import COUNT, Extent, StateArray, keys_in_any_format
+from gpuopt.spec.state import Extent, StateArray, keys_in_any_format
+from gpuopt.state import tiles
+from gpuopt.state.blocks import Blocks, tiles_of
 from gpuopt.state.numbers import fit_number
 from gpuopt.state.parameter import Parameter
-from gpuopt.state.reading import checked_part, has_slot, missing_keys, scales_shape_in, slot_values
+from gpuopt.state.reading import checked_part, has_slot, read_slot, scales_shape_in, slot_in
 
 Entry: TypeAlias = dict[str, Any]
 
 
-def fit_entry(param: Parameter, old: Mapping[str, Any], *, copy: bool = False) -> Entry:
-    """`old` in the parameter's format and on its device, with what is missing created.
+def fit_entry(param: Parameter, old: Mapping[str, Any]) -> Entry:
+    """`old` in the parameter's format and places, with what is missing created.
 
-    `old` is left alone. Its arrays are reused where they fit, unless `copy` is set.
+    `old` is left alone. Its arrays are reused where they fit.
     """
-    owned = keys_in_any_format(param.rule)
-    entry = {key: value for key, value in old.items() if key not in owned}
-    for array in param.state_arrays:
-        if array.is_number:
-            entry[array.key] = fit_number(param, old, array, copy)
-    if not copy:
-        _check_no_underflow(param, old)
-    converted = _converted_slots(param, old)
-    for array in param.state_arrays:
-        if not array.is_number:
-            entry[array.key] = fit_array(param, array, old, converted, copy)
-    return entry
+    _check_no_underflow(param, old)
+    fitting = Fitting(param, old, reusable=old)
+    fitting.fill(old)
+    return fitting.entry
 
 
-def fit_array(
-    param: Parameter,
-    array: StateArray,
-    old: Mapping[str, Any],
-    converted: Mapping[str, NDArray[Any]],
-    copy: bool,
-) -> Array:
-    shape, local_shape = param.shapes_of(array)
-    value = old.get(array.key)
+class Fitting:
+    """Making one checks `old` and allocates `entry`. Only `fill` writes the `spare` arrays.
+
+    An array of `old` that fits is taken as it is, if `reusable` has it too.
+    """
+
+    def __init__(
+        self,
+        param: Parameter,
+        old: Mapping[str, Any],
+        reusable: Mapping[str, Any],
+        spare: Mapping[str, Array] = {},
+    ) -> None:
+        self.param, owned = param, keys_in_any_format(param.rule)
+        self.entry: Entry = {key: value for key, value in old.items() if key not in owned}
+        self._recoded = [slot for slot in param.rule.slots if needs_coding(param, old, slot)]
+        self._unfilled: list[StateArray] = []
+        for array in param.state_arrays:
+            if array.is_number:
+                copy = old.get(array.key) is not reusable.get(array.key)
+                self.entry[array.key] = fit_number(param, old, array, copy)
+        for slot in self._recoded:
+            slot_in(param, old, slot)  # For its checks.
+        recoded = {key for s in self._recoded for key in (s.key, s.codes_key, s.scales_key)}
+        for array in param.state_arrays:
+            if array.is_number:
+                continue
+            source = None if array.key in recoded else saved_part(param, array, old)
+            if source is not None and _can_stay(param, array, source, old, reusable):
+                self.entry[array.key] = old[array.key]
+                continue
+            is_fresh = source is None and array.key not in recoded
+            self.entry[array.key] = target = spare.get(array.key)
+            if target is None:
+                self.entry[array.key] = param.new_state(array, filled=is_fresh)
+            if array.key not in recoded and not (is_fresh and target is None):
+                self._unfilled.append(array)
+
+    def _local(self, key: str) -> Array:
+        return arrays.library_of(self.entry[key]).local(self.entry[key])
+
+    def fill(self, old: Mapping[str, Any]) -> None:
+        """`old` may have other copies of the same values than it had."""
+        param = self.param
+        for array in self._unfilled:
+            if (source := saved_part(param, array, old)) is None:
+                param.library.fill(self._local(array.key), array.first_value)
+            else:
+                tiles.copy(self._local(array.key), source)
+        if param.format.state != EIGHT_BIT:
+            for slot in self._recoded:
+                read_slot(param, old, slot, self._local(slot.key))
+        elif self._recoded:
+            self._encode(old, self._recoded)
+
+    def _encode(self, old: Mapping[str, Any], slots: Sequence[Slot]) -> None:
+        param, rule = self.param, self.param.rule
+        sources = {slot: slot_in(param, old, slot) for slot in rule.slots if has_slot(old, slot)}
+        how = param.format.block_dim, param.library.threads()
+        targets = {
+            s: Blocks(self._local(s.codes_key), self._local(s.scales_key), s.coding, *how)
+            for s in reversed(slots)
+        }
+        mean, square = rule.slots[0], rule.slots[-1]
+        for tile in tiles_of(param.view.shape, param.order, *sources.values(), *targets.values()):
+            may_overflow = rule.formula.has_moments and square in sources
+            for slot, target in targets.items():
+                values = sources[slot].read(tile)
+                if slot is mean and may_overflow:
+                    values = encodings.mean_to_encode(values, sources[square].read(tile))
+                may_overflow &= target.write(tile, values)
+
+
+def saved_part(param: Parameter, array: StateArray, old: Mapping[str, Any]) -> Array | None:
+    """This rank's part of what `old` holds of the array, once it is checked."""
+    shape, value = param.shapes_of(array)[0], old.get(array.key)
     if array.extent is Extent.SAMPLE and value is not None:
         value = _shaped_as_samples(value, shape)
-    if array.key in converted:
-        local = _fitted_copy(param, converted[array.key].reshape(local_shape), array.dtype)
-    elif value is None:
-        local = param.full(local_shape, array.first_value, array.dtype)
-    else:
-        local, view = checked_part(
-            param, array.key, value, shape, array.dtype == "uint8", array.dims
-        )
-        same_kind = arrays.library_of(value) is arrays.library_of(param.array)
-        usable = view.writable and (view.dtype, view.device) == (array.dtype, param.view.device)
-        if usable and same_kind and not copy and _is_stored_part(local, value):
-            return value
-        local = _fitted_copy(param, local, array.dtype)
-    return param.spread(local, shape, array.dims)
+    if value is None:
+        return None
+    return checked_part(param, array.key, value, shape, array.dtype == "uint8", array.dims)[0]
+
+
+def _can_stay(
+    param: Parameter,
+    array: StateArray,
+    part: Array,
+    old: Mapping[str, Any],
+    reusable: Mapping[str, Any],
+) -> bool:
+    value = old[array.key]
+    is_stored = part is arrays.library_of(value).local(value)
+    return is_stored and value is reusable.get(array.key) and param.can_use(array, value)
 
 
 def _shaped_as_samples(value: Any, shape: tuple[int, ...]) -> Any:
@@ -77,50 +133,10 @@ def _shaped_as_samples(value: Any, shape: tuple[int, ...]) -> Any:
     return value.reshape(shape) if saved or math.prod(shape) == 1 else None
 
 
-def load_entry(
-    param: Parameter, saved: Mapping[str, Any], copy_foreign: Callable[[Any], Any] = deepcopy
-) -> Entry:
-    """A checkpoint's entry as copies in the parameter's format.
-
-    `copy_foreign` copies what others, such as a wrapper, keep in the entry.
-    """
-    if not isinstance(saved, Mapping):
-        raise TypeError(f"the saved state of {param.name} is a {type(saved).__name__}, not a dict")
-    missing, _ = missing_keys(param, saved)
-    optional = [slot.key for slot in param.rule.optional_slots]
-    if COUNT.key in saved and (needed := [key for key in missing if key not in optional]):
-        raise ValueError(
-            f"the saved state of {param.name} has no {needed[0]!r}, only {list(saved)}"
-        )
-    if missing and len(missing) == len(param.rule.slots) and set(missing) <= set(optional):
-        # Momentum has yet to start, and only the step that starts it may create its buffer.
-        param = shallow_copy(param)
-        param.rule = SGD()
-    entry = fit_entry(param, saved, copy=True)
-    for key in entry.keys() - param.state_keys():
-        entry[key] = deepcopy(entry[key]) if key in optional else copy_foreign(entry[key])
-    return entry
-
-
 def replace_entry(entry: Entry, contents: Entry) -> None:
     """In place, since callers may hold the dict."""
     entry.clear()
     entry.update(contents)
-
-
-def finish_loading(params: Iterable[Parameter]) -> None:
-    """As after torch's load from the host, a step on any stream then finds the state."""
-    for library, device in {(param.library, param.view.device) for param in params}:
-        if device != arrays.CPU:
-            library.wait(device)
-
-
-def _fitted_copy(param: Parameter, source: Any, dtype: str) -> Array:
-    return param.copy_of(param.library.sent_ahead(source, param.view.device), dtype)
-
-
-def _is_stored_part(local: Array, value: Array) -> bool:
-    return local is arrays.library_of(value).local(value)
 
 
 def _check_no_underflow(param: Parameter, old: Mapping[str, Any]) -> None:
@@ -154,22 +170,3 @@ def needs_coding(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> bool
         return True
     own_blocks = formats.scales_shape(param.shape, param.format.block_dim)
     return codes in entry and scales_shape_in(entry, slot) != own_blocks
-
-
-def _converted_slots(param: Parameter, old: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
-    """Host arrays, by key, for the slots that need coding."""
-    found = {}
-    for slot in param.rule.slots:
-        if not needs_coding(param, old, slot):
-            continue
-        values = slot_values(param, old, slot)
-        if param.format.state != EIGHT_BIT:
-            found[slot.key] = values
-            continue
-        mean, square = param.rule.slots[0], param.rule.slots[-1]
-        if param.rule.formula.has_moments and slot is mean and has_slot(old, square):
-            values = encodings.mean_to_encode(values, slot_values(param, old, square))
-        found[slot.codes_key], found[slot.scales_key] = encodings.encode_blocks(
-            values.astype(np.float32), slot.coding, param.format.block_dim
-        )
-    return found

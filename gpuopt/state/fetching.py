@@ -1,7 +1,7 @@
 """Brings to the host what fitting entries must read there, with one wait for many tensors."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from gpuopt import arrays
@@ -15,18 +15,29 @@ _BUCKET_BYTES = 1 << 24
 Wanted: TypeAlias = tuple[Any, list[str]]  # An entry, and the keys to fetch.
 
 
-def _read_on_host(param: Parameter, entry: Mapping[str, Any], *, loading: bool) -> Iterator[str]:
-    if loading:  # To be checked.
-        yield from (array.key for array in param.state_arrays if array.is_number)
-    recoded = any(needs_coding(param, entry, slot) for slot in param.rule.slots)
-    for slot in param.rule.slots:
-        if recoded:
-            yield from (slot.key, slot.codes_key, slot.scales_key)
-        elif not loading and formats.dtype_name_of(entry.get(slot.key)) == "float16":
-            yield slot.key  # It may have underflowed.
+def _cast_bytes(param: Parameter, entry: Mapping[str, Any]) -> Iterator[str]:
+    """torch's loader has made floats of them."""
     for array in param.state_arrays:
         if array.dtype == "uint8" != formats.dtype_name_of(entry.get(array.key)):
-            yield array.key  # torch's loader has cast it to floats.
+            yield array.key
+
+
+def to_check(param: Parameter, entry: Mapping[str, Any]) -> Iterator[str]:
+    yield from (array.key for array in param.state_arrays if array.is_number)
+    yield from _cast_bytes(param, entry)
+
+
+def to_convert(param: Parameter, entry: Mapping[str, Any]) -> Iterator[str]:
+    if any(needs_coding(param, entry, slot) for slot in param.rule.slots):
+        yield from (key for s in param.rule.slots for key in (s.key, s.codes_key, s.scales_key))
+    yield from _cast_bytes(param, entry)
+
+
+def to_admit(param: Parameter, entry: Mapping[str, Any]) -> Iterator[str]:
+    yield from to_convert(param, entry)
+    for slot in param.rule.slots:
+        if formats.dtype_name_of(entry.get(slot.key)) == "float16":
+            yield slot.key  # It may have underflowed.
 
 
 def _is_worth_fetching(param: Parameter, value: Any) -> bool:
@@ -51,16 +62,14 @@ def fetched(bucket: list[Wanted]) -> Iterator[Any]:
     return iter(entries)
 
 
-def with_host_copies(pairs: Iterable[tuple[Parameter, Any]], *, loading: bool) -> Iterator[Any]:
+def with_host_copies(
+    pairs: Iterable[tuple[Parameter, Any]], keys_of: Callable[[Parameter, Any], Iterable[str]]
+) -> Iterator[Any]:
     """Each parameter's entry, or a copy of it in which some arrays have moved to the host."""
     bucket: list[Wanted] = []
     size = 0
     for param, entry in pairs:
-        keys = (
-            _read_on_host(param, entry, loading=loading)
-            if entry and isinstance(entry, Mapping)
-            else ()
-        )
+        keys = keys_of(param, entry) if entry and isinstance(entry, Mapping) else ()
         wanted = [key for key in dict.fromkeys(keys) if _is_worth_fetching(param, entry.get(key))]
         bucket.append((entry, wanted))
         size += sum(arrays.library_of(entry[key]).local(entry[key]).nbytes for key in wanted)

@@ -12,9 +12,10 @@ from gpuopt.arrays.overlap import may_be_overwritten
 from gpuopt.spec import encodings, formats
 from gpuopt.spec.formats import LOW_BITS_KEY
 from gpuopt.spec.table import Field
-from gpuopt.state.entry import Entry, fit_entry, replace_entry
+from gpuopt.state import tiles
+from gpuopt.state.entry import Entry, fit_entry, replace_entry, saved_part
 from gpuopt.state.parameter import Parameter
-from gpuopt.state.reading import checked_part, host_part
+from gpuopt.state.reading import checked_part
 
 
 def only_master(entry: Entry) -> Entry:
@@ -26,13 +27,14 @@ def read_master(param: Parameter, entry: Mapping[str, Any]) -> Array:
     """A copy of the weights that the next step starts from, in float32 or wider."""
     if param.view.dtype not in formats.HALF_WIDTH:
         return param.spread(param.copy_of(param.local, param.view.dtype), param.shape)
-    values = param.local
-    for array in param.state_arrays:
-        if array.field == Field.MASTER and array.key in entry:
-            shape, _ = param.shapes_of(array)
-            kept = host_part(param, entry, array.key, shape, as_bytes=array.dtype == "uint8")
-            values = encodings.master_values(arrays.to_numpy(values), {array.key: kept})
-    return param.spread(param.copy_of(values, "float32"), param.shape)
+    kept = [a for a in param.state_arrays if a.field == Field.MASTER and a.key in entry]
+    if not kept:
+        return param.spread(param.copy_of(param.local, "float32"), param.shape)
+    values, source = param.empty(param.view.shape, "float32"), saved_part(param, kept[0], entry)
+    for tile in tiles.tiles(param.view.shape, param.order):
+        parts = tiles.read(param.local, tile), {kept[0].key: tiles.read(source, tile)}
+        tiles.write(values, tile, np.asarray(encodings.master_values(*parts)))
+    return param.spread(values, param.shape)
 
 
 def _write_master(param: Parameter, entry: Entry, values: Array) -> None:
@@ -41,14 +43,16 @@ def _write_master(param: Parameter, entry: Entry, values: Array) -> None:
     if key is None:
         arrays.assign(param.local, values)
         return
-    exact = arrays.to_numpy(values).astype(np.float32).reshape(-1)
-    if key == LOW_BITS_KEY:
-        weights, low = encodings.split_master(exact)
-        kept: NDArray[Any] = low.view(np.uint8).reshape(*param.view.shape, 2)
-    else:
-        weights, kept = exact.astype(np.float16), exact.reshape(param.view.shape)
-    arrays.assign(param.local, weights.reshape(param.view.shape))
-    arrays.assign(param.local_part(entry[key]), kept)
+    for tile in tiles.tiles(param.view.shape, param.order):
+        shape = (given := tiles.read(values, tile)).shape
+        exact = given.astype(np.float32).reshape(-1)
+        if key == LOW_BITS_KEY:
+            weights, low = encodings.split_master(exact)
+            kept: NDArray[Any] = low.view(np.uint8).reshape(*shape, 2)
+        else:
+            weights, kept = exact.astype(np.float16), exact.reshape(shape)
+        tiles.write(param.local, tile, weights.reshape(shape))
+        tiles.write(param.local_part(entry[key]), tile, kept)
 
 
 def write_masters(

@@ -116,6 +116,37 @@ class Parameter:
     def full(self, shape: Shape, value: complex, dtype: str) -> Array:
         return self.library.full(shape, value, dtype, self.view.device, self.order_of(shape))
 
+    def new_state(self, array: StateArray, *, filled: bool) -> Array:
+        """If `filled`, it holds its first value."""
+        shape, local_shape = self.shapes_of(array)
+        if filled:
+            local = self.full(local_shape, array.first_value, array.dtype)
+        else:
+            local = self.empty(local_shape, array.dtype)
+        return self.spread(local, shape, array.dims)
+
+    def can_use(self, array: StateArray, value: Array) -> bool:
+        """Whether a step can write `value`, which has the array's shape, where it is."""
+        if arrays.library_of(value) is not self._owner:
+            return False
+        view = self.library.view(self._owner.local(value))
+        return view.writable and (view.dtype, view.device) == (array.dtype, self.view.device)
+
+    def lies_as_new(self, array: StateArray, value: Array) -> bool:
+        """Whether `value` could have come from `new_state`."""
+        shape, local_shape = self.shapes_of(array)
+        try:
+            is_usable = tuple(value.shape) == shape and self.can_use(array, value)
+        except TypeError:  # It has no memory to write.
+            return False
+        if not is_usable or not self._owner.is_spread_like(value, self.array, array.dims):
+            return False
+        view = self.library.view(self._owner.local(value))
+        return bool(view.address) and view.has_order(self.order_of(local_shape))
+
+    def empty(self, shape: Shape, dtype: str) -> Array:
+        return self.library.empty(shape, dtype, self.view.device, self.order_of(shape))
+
     def copy_of(self, source: Any, dtype: str, order: Shape | None = None) -> Array:
         order = self.order_of(tuple(source.shape), order)
         return arrays.converted(source, self.library, dtype, self.view.device, order)

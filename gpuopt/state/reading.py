@@ -1,5 +1,6 @@
 """Reads the arrays of an entry of state, in whichever format they are."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ from numpy.typing import NDArray
 from gpuopt import arrays
 from gpuopt.arrays import Array, Shape
 from gpuopt.errors import ArrayTypeError, ArrayValueError, Naming
-from gpuopt.spec import encodings, formats
+from gpuopt.spec import formats
 from gpuopt.spec.rule import Dims, Slot
+from gpuopt.state import tiles
+from gpuopt.state.blocks import Blocks, Floats
 from gpuopt.state.parameter import Parameter
 
 
@@ -62,27 +65,38 @@ def _bytes_after_a_cast(values: NDArray[Any]) -> NDArray[np.uint8]:
     return whole
 
 
-def host_part(
+def _part(
     param: Parameter, entry: Mapping[str, Any], key: str, shape: Shape, as_bytes: bool
-) -> NDArray[Any]:
-    return arrays.to_numpy(checked_part(param, key, entry[key], shape, as_bytes)[0])
+) -> Array:
+    return checked_part(param, key, entry[key], shape, as_bytes)[0]
 
 
 def scales_shape_in(entry: Mapping[str, Any], slot: Slot) -> Shape:
     return tuple(getattr(entry[slot.scales_key], "shape", ()))
 
 
-def slot_values(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> NDArray[Any]:
-    """This rank's values of a slot on the host, from whichever encoding the entry holds."""
+def slot_in(param: Parameter, entry: Mapping[str, Any], slot: Slot) -> Floats | Blocks:
+    """This rank's part of a slot, in whichever encoding the entry holds."""
     if entry.get(slot.key) is not None:
-        return host_part(param, entry, slot.key, param.shape, as_bytes=False)
-    codes = host_part(param, entry, slot.codes_key, param.shape, as_bytes=True)
+        return Floats(_part(param, entry, slot.key, param.shape, as_bytes=False))
+    codes = _part(param, entry, slot.codes_key, param.shape, as_bytes=True)
     block_dim = formats.saved_block_dim(param.shape, scales_shape_in(entry, slot))
     shape = formats.scales_shape(param.shape, block_dim)
-    scales = host_part(param, entry, slot.scales_key, shape, as_bytes=True)
-    if block_dim is not None and codes.size != scales.size * formats.SCALE_BLOCK:
+    scales = _part(param, entry, slot.scales_key, shape, as_bytes=True)
+    is_cut = tuple(codes.shape) != param.shape
+    if is_cut and math.prod(codes.shape) != math.prod(scales.shape) * formats.SCALE_BLOCK:
+        along = len(param.shape) - 1 if block_dim is None else block_dim
         raise ValueError(
-            f"the saved 8-bit blocks of {param.name} run along dimension {block_dim}, where its "
+            f"the saved 8-bit blocks of {param.name} run along dimension {along}, where its "
             "sharding splits them: load them unsharded, and pass export_state_dict() on"
         )
-    return encodings.decode_blocks(codes, scales, slot.coding, block_dim)
+    return Blocks(codes, scales, slot.coding, block_dim, param.library.threads())
+
+
+def read_slot(param: Parameter, entry: Mapping[str, Any], slot: Slot, into: Array) -> Array:
+    """Returns `into`, a local array of floats, with the slot's values."""
+    if entry.get(slot.key) is not None:
+        tiles.copy(into, _part(param, entry, slot.key, param.shape, as_bytes=False))
+    elif isinstance(source := slot_in(param, entry, slot), Blocks):
+        source.decode(into, param.order)
+    return into

@@ -6,6 +6,7 @@
 #include "binder.h"
 #include "capsules.h"
 #include "layouts.h"
+#include "recoding.h"
 #include "signals.h"
 #include "torch_helpers.h"
 
@@ -38,6 +39,7 @@ NB_MODULE(_native, m) {
   m.def("gather", gather);
   m.def("default_threads", cpu::default_threads);
   m.def("zero_memory", zero_memory, nb::call_guard<nb::gil_scoped_release>());
+  m.def("recode", recode, nb::call_guard<nb::gil_scoped_release>());
   m.def("signal_action", signal_action);
   m.def("set_signal_action", set_signal_action);
   m.def("capsule_is_writable", capsule_is_writable);

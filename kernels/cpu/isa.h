@@ -31,6 +31,16 @@ struct FactorBuffer {
   i64 begin = 0, end = 0;  // Of the columns that it holds the factors of.
 };
 
+// Whole blocks of one slot, as floats and as 8-bit codes.
+struct Recoding {
+  char* values;
+  char* codes;
+  u8* scales;
+  i64 blocks;
+  Dtype dtype;
+  Coding coding;
+};
+
 using UpdateLoop = void (*)(const Span&, Variant, const Prepared&);
 // Adds a formula's terms to `sums`, for the first `live` elements of each block.
 using MeasureLoop = void (*)(const Span&, Variant, const Prepared&, int live, double* sums);
@@ -44,6 +54,8 @@ struct Isa {
   void (*accumulate)(char* sums, const char* values, Dtype dtype, i64 blocks);
   void (*factor_runs)(const Row&, Dtype grad, const Prepared&, i64 first, i64 last);
   const char* (*expand_factors)(const Row&, const Prepared&, i64 first, i64 count, FactorBuffer&);
+  bool (*encode_blocks)(const Recoding&);  // Says whether a value was out of range.
+  void (*decode_blocks)(const Recoding&);
 };
 
 extern const Isa kPortable, kAvx2, kAvx512;

@@ -6,6 +6,7 @@
 #include "../formulas.h"
 #include "factors.h"
 #include "isa.h"
+#include "recoding.h"
 
 namespace gpuopt::cpu {
 namespace {
@@ -350,7 +351,7 @@ void accumulate(char* sums, const char* values, Dtype dtype, i64 blocks) {
 
 }  // namespace
 
-const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop, measure_loop,  sum_of_squares,
-                        accumulate,      factor_runs, expand_factors};
+const Isa GPUOPT_ISA = {GPUOPT_ISA_NAME, update_loop,    measure_loop,  sum_of_squares, accumulate,
+                        factor_runs,     expand_factors, encode_blocks, decode_blocks};
 
 }  // namespace gpuopt::cpu

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpuopt.backends.cpu import instruction_set
+from gpuopt.extension import instruction_set
 from perf import markdown
 from perf.step.cases import Case
 from perf.step.measure import Result
@@ -40,7 +40,7 @@ def machine(device: str) -> str:
     else:
         cpuinfo = Path("/proc/cpuinfo").read_text() if os.path.exists("/proc/cpuinfo") else ""
         model = next(iter(re.findall(r"model name\s*: (.*)", cpuinfo)), platform.machine())
-        hardware = f"{model}, {instruction_set()}, {torch.get_num_threads()} threads"
+        hardware = f"{model}, {instruction_set()[1]}, {torch.get_num_threads()} threads"
     installed = {d.name.lower(): d.version for d in metadata.distributions() if d.name}
     versions = ", ".join(f"{name} {installed[name]}" for name in _PACKAGES if name in installed)
     return f"{hardware}; Python {platform.python_version()}, {versions}"
