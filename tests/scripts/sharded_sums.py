@@ -50,7 +50,9 @@ def assert_follows_one_process(kind, optimizer, make_grads, *, state=True):
 
 
 def backends_on(device):
-    return ("auto", "numpy", "triton", "cupy") if device == "cpu" else ("triton", "cupy")
+    from tests.support.targets import ALL
+
+    return [target.backend for target in ALL if target.device == device]
 
 
 def fsdp2_with_uneven_and_empty_shards(device, folder):
@@ -61,15 +63,13 @@ def fsdp2_with_uneven_and_empty_shards(device, folder):
         with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
             optimizer.step()
         assert spy.call_count == COLLECTIVES[kind]
-        shared = getattr(optimizer, "_sums", None) and optimizer._sums._shared
+        shared = "sums" in optimizer._kept and optimizer._kept["sums"].shared
         assert all(
             cut.fresh[1].data_ptr() % 16 == 0 for cut in (shared.cuts.values() if shared else ())
         )
 
 
 def every_dimension_may_be_cut_on_every_backend(device, folder):
-    import tests.support.targets  # noqa: F401
-
     shapes = [(150, 40), (1, 6), (6, 1), (3, 5, 3, 3), (5,)]
     for kind in (Adafactor, Prodigy):
         for backend in backends_on(device):
