@@ -204,6 +204,20 @@ class Library(abc.ABC):
     def is_capturing(self, device: Device) -> bool:
         return False
 
+    def new_pinned(
+        self, shape: Shape, value: complex | None, dtype: str, gpu: Device, order: Shape
+    ) -> Array:
+        """In host memory that the kernels of `gpu` can address. A value of None leaves it unset."""
+        raise NotImplementedError
+
+    def reserve_pinned(self, sizes: Sequence[int]) -> object:
+        """Holds so many bytes for each of the next such arrays, while the result is alive."""
+        raise NotImplementedError
+
+    def is_pinned(self, view: View) -> bool:
+        """Whether it comes from `new_pinned`. The host's accesses to those wait for the GPU."""
+        return False
+
     def give_to_graph(self, kept: object) -> bool:
         """Has the graph that is being captured keep it alive, where the library can."""
         return False

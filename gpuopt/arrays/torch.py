@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch._subclasses.fake_tensor import FakeTensor
 
 from gpuopt import extension
-from gpuopt.arrays import torch_fields
+from gpuopt.arrays import pinned, torch_fields
 from gpuopt.arrays.base import (
     CPU,
     CUDA,
@@ -135,6 +135,7 @@ class TorchLibrary(Library):
         return array
 
     def fill(self, array: Array, value: complex) -> None:
+        pinned.wait_for(array)
         array.detach().fill_(value)
 
     def likeness(self, array: Array) -> Hashable | None:
@@ -152,6 +153,7 @@ class TorchLibrary(Library):
         return functools.partial(torch.zeros, shape, dtype=kind, device=_torch_device(device))
 
     def copy(self, destination: Array, source: Array) -> None:
+        pinned.wait_for(destination, source)
         destination.detach().copy_(source.detach())
 
     def sent_ahead(self, source: Any, device: Device) -> Any:
@@ -161,15 +163,17 @@ class TorchLibrary(Library):
             source = _tensor_of(source)
         if type(source) is not torch.Tensor or not source.is_cpu:
             return source
+        pinned.wait_for(source)
         # torch's pinned allocator reuses a buffer only once the copy from it has ended.
-        pinned = torch.empty_like(source, pin_memory=True).copy_(source.detach())
-        return pinned.to(_torch_device(device), non_blocking=True)
+        staged = torch.empty_like(source, pin_memory=True).copy_(source.detach())
+        return staged.to(_torch_device(device), non_blocking=True)
 
     def to_numpy(self, array: Array) -> NDArray[Any]:
         if isinstance(array, FakeTensor):
             raise ArrayTypeError("an array is fake, and has no values to read")
         if array.layout == torch.strided and not array.is_meta:
             _check_storage(array)
+        pinned.wait_for(array)
         host = array.detach().cpu().resolve_conj().resolve_neg()
         if not _holds_its_values(type(host)):
             host = torch.empty(host.shape, dtype=host.dtype, device="cpu").copy_(host)
@@ -224,6 +228,7 @@ class TorchLibrary(Library):
         # Memory from a file or another library cannot be resized, and other processes may hold
         # what is shared.
         is_foreign = not storage.resizable() or (array.is_cpu and storage.is_shared())
+        is_foreign = is_foreign and not pinned.holds(array.data_ptr())
         is_alone = torch._C._storage_Use_Count(storage._cdata) == 2  # Ours counts too.
         return is_alone and not is_foreign and not array.is_inference()
 
@@ -272,6 +277,20 @@ class TorchLibrary(Library):
             raise capture_elsewhere(device)
         return capturing
 
+    def new_pinned(
+        self, shape: Shape, value: complex | None, dtype: str, gpu: Device, order: Shape
+    ) -> Array:
+        with torch.inference_mode(False):
+            meta = torch.empty_permuted(shape, order, dtype=getattr(torch, dtype), device="meta")
+            array = pinned.empty_like(meta, gpu.number)
+        return array if value is None else array.fill_(value)
+
+    def reserve_pinned(self, sizes: Sequence[int]) -> object:
+        return pinned.Reservation(sizes)
+
+    def is_pinned(self, view: View) -> bool:
+        return view.device == CPU and (not view.size or pinned.holds(view.address))
+
     def give_to_graph(self, kept: object) -> bool:
         try:
             graph: Any = torch.cuda.CUDAGraph.get_currently_capturing_graph()
@@ -293,9 +312,9 @@ class TorchLibrary(Library):
         if device == CPU:
             return super().upload(data, device)
         # torch's pinned allocator reuses a buffer only once the copy from it has ended.
-        pinned = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
-        pinned.numpy().data[:] = data
-        return pinned.to(_torch_device(device), non_blocking=True), pinned
+        staged = torch.empty(len(data), dtype=torch.uint8, device="cpu", pin_memory=True)
+        staged.numpy().data[:] = data
+        return staged.to(_torch_device(device), non_blocking=True), staged
 
 
 LIBRARY = TorchLibrary()

@@ -36,6 +36,7 @@ class Admitted:
         for key in param.state_keys():
             self.written[key] = arrays.library_of(self.entry[key]).local(self.entry[key])
         self.views = {key: arrays.library_of(a).view(a) for key, a in self.written.items()}
+        self.pinned_keys = {array.key for array in param.state_arrays if param.pins(array)}
         self._write_backs: list[tuple[Array, Array]] = []
 
     @property
@@ -96,6 +97,7 @@ class Admitted:
             if key in numbers:
                 continue
             if not _lies_in(view, param.order_of(view.shape, self.order)):
+                self.pinned_keys.discard(key)  # The copy is on the GPU.
                 copy = param.copy_of(self.written[key], view.dtype, self.order)
                 self._write_backs.append((self.written[key], copy))
                 self.written[key] = copy

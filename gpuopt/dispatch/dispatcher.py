@@ -28,6 +28,12 @@ class Dispatcher:
         self._watchers: dict[Device, SkipWatcher] = defaultdict(SkipWatcher)
         self._stepping = StepLock()  # Native code reads the table with the GIL released.
 
+    def for_a_part(self) -> "Dispatcher":
+        """One with tables of its own, whose backends and captures count as this one's."""
+        part = Dispatcher()
+        part.captures, part.engines.backend_names = self.captures, self.engines.backend_names
+        return part
+
     @property
     def backend_name(self) -> str | None:
         return "+".join(sorted({*self.engines.backend_names.values()})) or None

@@ -18,7 +18,7 @@ from gpuopt.spec.encodings import shard_seed
 from gpuopt.spec.rule import SweepKind
 from gpuopt.state.entry import Entry
 from gpuopt.state.fetching import to_admit, with_host_copies
-from gpuopt.state.parameter import Parameter
+from gpuopt.state.parameter import Parameter, reserve_pinned
 
 
 class Plan(NamedTuple):
@@ -99,7 +99,7 @@ class Planner:
 
     def _forget_if_stale(self, request: Request, seed: int) -> bool:
         """Bindings hold while nothing changes that decides a tensor's state or its row."""
-        groups = [(g.rule.layout, g.state_dtype, g.master_weights) for g in request.groups]
+        groups = [(g.rule.layout, *g[2:]) for g in request.groups]
         cuts = request.shared_sums and request.shared_sums.combine  # Equal only to itself.
         current = seed, request.shared_norm, cuts, groups, request.group_of
         if current == self._bound_for:
@@ -143,6 +143,8 @@ class Planner:
                 ((_, _, param),) = request.parameters([k])
                 self._note(param)
                 template = templates[group, likeness] = Template(param)
+            if template.needs_care:
+                continue
             if not entry:
                 fresh[k] = template.fresh_entry()
             elif not (isinstance(entry, dict) and entry.keys() == template.makers.keys()):
@@ -183,7 +185,8 @@ class Planner:
 
     def _admit(self, request: Request, positions: Iterable[int]) -> dict[int, Admitted]:
         admitted, found = {}, list(request.parameters(positions))
-        entries = with_host_copies(((p, request.states[i]) for i, _, p in found), to_admit)
+        pairs = [(param, request.states[i]) for i, _, param in found]
+        _pinned, entries = reserve_pinned(pairs), with_host_copies(pairs, to_admit)
         for (i, _, param), entry in zip(found, entries, strict=True):
             self._note(param)
             admitted[i] = Admitted(param, request.grads[i], entry)
@@ -201,7 +204,9 @@ class Planner:
             self._sparse.add(position)
         else:
             self._sparse.discard(position)
-        self.binder.bind(position, is_sparse, *standing, *binding_of(tensor.param))
+        self.binder.bind(
+            position, is_sparse, *standing, *binding_of(tensor.param, tensor.pinned_keys)
+        )
 
 
 def _standing(request: Request, i: int, param: Parameter, seed: int) -> tuple[int, int, float]:

@@ -66,6 +66,9 @@ class Request:
     # For the tensors whose formula emits. It does all that can fail, and writes nothing of theirs.
     waves_of: Callable[["Request"], Sequence[Wave]] | None = None
     replaces_state: bool = False  # `states` stands in for other state, which the step ends.
+    # For a part of an optimizer's step: whether it is the last, and all the optimizer's groups.
+    ends_step: bool = True
+    all_groups: Sequence[Group] = ()
 
     @property
     def is_scaled(self) -> bool:

@@ -53,7 +53,8 @@ class Step:
         if capturing := any(one.is_capturing(device) for one in (library, *others)):
             self._check_capturable(device, has_run=not is_new, is_one_stream=not others)
         if is_new:
-            in_8bit = any(group.state_dtype == EIGHT_BIT for group in request.groups)
+            groups = request.all_groups or request.groups
+            in_8bit = any(group.state_dtype == EIGHT_BIT for group in groups)
             self._known.add(library, device, requested, in_8bit=in_8bit)
         engine = self._known[device, requested]
         self._known.backend_names[device] = engine.backend.name

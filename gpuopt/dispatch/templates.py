@@ -5,7 +5,7 @@ to the careful path in admission.py.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from gpuopt.arrays import Array
@@ -15,7 +15,7 @@ from gpuopt.state.entry import Entry
 from gpuopt.state.parameter import Parameter
 
 
-def binding_of(param: Parameter) -> tuple[Any, ...]:
+def binding_of(param: Parameter, pinned_keys: Container[str] = ()) -> tuple[Any, ...]:
     """The arguments of `Binder.bind` that follow from the rule and the format."""
     rule, format = param.rule, param.format
     return (
@@ -23,13 +23,14 @@ def binding_of(param: Parameter) -> tuple[Any, ...]:
         table.dtype_code(format.weight),
         table.dtype_code(format.state_storage),
         param.stride,
-        tuple((array.field, array.key, array.plain_key) for array in param.state_arrays),
+        tuple((a.field, a.key, a.plain_key, a.key in pinned_keys) for a in param.state_arrays),
     )
 
 
 class Template:
     def __init__(self, param: Parameter) -> None:
         self.binding = binding_of(param)
+        self.needs_care = param.has_state_on_host  # Its memory is reserved for all tensors at once.
         library, device = param.library, param.view.device
         self.makers: dict[str, Callable[[], Array]] = {}
         for array in param.state_arrays:

@@ -36,6 +36,7 @@ class StateArray(NamedTuple):
     plain_key: str | None = None  # If it holds codes: the key under which floats replace them.
     dims: Dims | None = None  # Of lines.
     stride: int = 1  # Of samples.
+    follows_state_device: bool = True  # The small ones, which kernels revisit, stay by the weight.
 
     @property
     def is_number(self) -> bool:
@@ -54,7 +55,7 @@ class StateArray(NamedTuple):
         return () if self.is_number else of_weight
 
 
-COUNT = StateArray("step", Field.COUNT, Extent.TENSOR, NUMBER_DTYPE)
+COUNT = StateArray("step", Field.COUNT, Extent.TENSOR, NUMBER_DTYPE, follows_state_device=False)
 
 
 def state_arrays(rule: Rule, format: Format, ndim: int = 0) -> tuple[StateArray, ...]:
@@ -68,13 +69,14 @@ def _declared(
 ) -> tuple[StateArray, ...]:
     found = [COUNT]
     if formula.memo:
-        found.append(StateArray(formula.memo, Field.MEMO, Extent.TENSOR, NUMBER_DTYPE, 1))
+        found.append(COUNT._replace(key=formula.memo, field=Field.MEMO, first_value=1))
     found += [array for k, slot in enumerate(slots) for array in _of_slot(k, slot, format)]
     dtype = formats.statistics_dtype(formula.measured, *format[:3])
     for field, (key, dims, stride) in enumerate(statistics, Field.SLOTS + STATISTICS):
         of_factors = Extent.ELEMENT if dims is None else Extent.LINE
         extent = of_factors if formula.is_factored else Extent.SAMPLE
-        found.append(StateArray(key, field, extent, dtype, dims=dims, stride=stride))
+        statistic = StateArray(key, field, extent, dtype, dims=dims, stride=stride)
+        found.append(statistic._replace(follows_state_device=not formula.is_factored))
     found.sort(key=lambda array: array.field)
     if format.master_key == LOW_BITS_KEY:
         found.append(StateArray(LOW_BITS_KEY, Field.MASTER, Extent.HALF_ELEMENT, "uint8"))

@@ -12,7 +12,7 @@ from gpuopt.spec.formats import dtype_name_of
 from gpuopt.spec.state import COUNT
 from gpuopt.state.entry import Entry, Fitting
 from gpuopt.state.fetching import to_check, to_convert, with_host_copies
-from gpuopt.state.parameter import Parameter
+from gpuopt.state.parameter import Parameter, reserve_pinned
 from gpuopt.state.reading import missing_keys
 
 
@@ -33,21 +33,16 @@ def is_unseen(live: Mapping[str, Any], key: str) -> bool:
     return is_held_once(live, key) and arrays.library_of(live[key]).owns_memory_alone(live[key])
 
 
-def _is_an_array(value: Any) -> bool:
-    return arrays.library_for(value.__class__) is not None
-
-
 def spare_arrays(
     param: Parameter, live: Mapping[str, Any], is_free: Callable[[Mapping[str, Any], str], bool]
 ) -> dict[str, Array]:
     """Those of `live` that are just what the load would allocate."""
-    spare = {}
-    for array in param.state_arrays:
-        if array.is_number or not _is_an_array(live.get(array.key)):
-            continue
-        if is_free(live, array.key) and param.lies_as_new(array, live[array.key]):
-            spare[array.key] = live[array.key]
-    return spare
+    keys = [
+        a.key
+        for a in param.state_arrays
+        if not a.is_number and param.lies_as_new(a, live.get(a.key))
+    ]
+    return {key: live[key] for key in keys if is_free(live, key)}
 
 
 class Load:
@@ -62,6 +57,7 @@ class Load:
         copy_foreign: Callable[[Parameter, Any], Any] = lambda _, value: deepcopy(value),
     ) -> None:
         self._loaded = loaded
+        _pinned = reserve_pinned((one.param, _kept_by(one)) for one in loaded)
         checked = with_host_copies((one[:2] for one in loaded), to_check)
         self._fittings = [
             _fitting(one._replace(saved=saved), copy_foreign)
@@ -79,6 +75,11 @@ class Load:
         for library, device in {(p.library, p.view.device) for p, *_ in self._loaded}:
             if device != arrays.CPU:
                 library.wait(device)
+
+
+def _kept_by(loaded: Loaded) -> dict[str, Array]:
+    saved = loaded.saved if isinstance(loaded.saved, Mapping) else {}
+    return {key: x for key, x in loaded.live.items() if x is saved.get(key)} | {**loaded.spare}
 
 
 def _fitting(loaded: Loaded, copy_foreign: Callable[[Parameter, Any], Any]) -> Fitting:

@@ -30,7 +30,10 @@ def read_master(param: Parameter, entry: Mapping[str, Any]) -> Array:
     kept = [a for a in param.state_arrays if a.field == Field.MASTER and a.key in entry]
     if not kept:
         return param.spread(param.copy_of(param.local, "float32"), param.shape)
-    values, source = param.empty(param.view.shape, "float32"), saved_part(param, kept[0], entry)
+    values, source = (
+        param.library.empty(param.view.shape, "float32", param.view.device, param.order),
+        saved_part(param, kept[0], entry),
+    )
     for tile in tiles.tiles(param.view.shape, param.order):
         parts = tiles.read(param.local, tile), {kept[0].key: tiles.read(source, tile)}
         tiles.write(values, tile, np.asarray(encodings.master_values(*parts)))

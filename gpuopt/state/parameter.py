@@ -1,10 +1,12 @@
 """A close look at one parameter: its memory, its format and arrays that pair with it."""
 
 import itertools
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from gpuopt import arrays
-from gpuopt.arrays import Array, Shape
+from gpuopt.arrays import CPU, Array, Shape
 from gpuopt.errors import ArrayValueError, Naming
 from gpuopt.spec import formats, table
 from gpuopt.spec.rule import Dims, Number, Rule
@@ -18,6 +20,7 @@ class Group(NamedTuple):
     lr: Number
     state_dtype: str | None = None
     master_weights: bool = False
+    state_device: str | None = None
 
 
 def is_under_fsdp1(array: Array) -> bool:
@@ -55,6 +58,8 @@ class Parameter:
             if self.format.state == formats.EIGHT_BIT and self.format.block_dim is None:
                 self.order = natural
                 _check_cuts_keep_blocks(self.shape, cuts)
+            is_on_a_gpu = self.view.device != CPU and not self.library.is_fake(self.local)
+            self.has_state_on_host = group.state_device == "cpu" and is_on_a_gpu
             if is_under_fsdp1(array):
                 _check_fsdp1_can_save(self.format)
 
@@ -116,36 +121,49 @@ class Parameter:
     def full(self, shape: Shape, value: complex, dtype: str) -> Array:
         return self.library.full(shape, value, dtype, self.view.device, self.order_of(shape))
 
+    def pins(self, array: StateArray) -> bool:
+        return self.has_state_on_host and array.follows_state_device
+
     def new_state(self, array: StateArray, *, filled: bool) -> Array:
         """If `filled`, it holds its first value."""
-        shape, local_shape = self.shapes_of(array)
-        if filled:
-            local = self.full(local_shape, array.first_value, array.dtype)
+        shape, own = self.shapes_of(array)
+        if self.pins(array):
+            value = array.first_value if filled else None
+            local = self.library.new_pinned(
+                own, value, array.dtype, self.view.device, self.order_of(own)
+            )
+        elif filled:
+            local = self.full(own, array.first_value, array.dtype)
         else:
-            local = self.empty(local_shape, array.dtype)
+            local = self.library.empty(own, array.dtype, self.view.device, self.order_of(own))
         return self.spread(local, shape, array.dims)
 
-    def can_use(self, array: StateArray, value: Array) -> bool:
+    def can_use(self, array: StateArray, value: Any) -> bool:
         """Whether a step can write `value`, which has the array's shape, where it is."""
-        if arrays.library_of(value) is not self._owner:
+        if arrays.library_for(value.__class__) is not self._owner:
             return False
-        view = self.library.view(self._owner.local(value))
-        return view.writable and (view.dtype, view.device) == (array.dtype, self.view.device)
+        try:
+            view = self.library.view(self._owner.local(value))
+        except TypeError:  # It has no memory to write.
+            return False
+        in_place = (
+            self.library.is_pinned(view) if self.pins(array) else view.device == self.view.device
+        )
+        return in_place and view.writable and view.dtype == array.dtype
 
     def lies_as_new(self, array: StateArray, value: Array) -> bool:
         """Whether `value` could have come from `new_state`."""
         shape, local_shape = self.shapes_of(array)
-        try:
-            is_usable = tuple(value.shape) == shape and self.can_use(array, value)
-        except TypeError:  # It has no memory to write.
-            return False
+        is_usable = self.can_use(array, value) and tuple(value.shape) == shape
         if not is_usable or not self._owner.is_spread_like(value, self.array, array.dims):
             return False
         view = self.library.view(self._owner.local(value))
         return bool(view.address) and view.has_order(self.order_of(local_shape))
 
-    def empty(self, shape: Shape, dtype: str) -> Array:
-        return self.library.empty(shape, dtype, self.view.device, self.order_of(shape))
+    def empty_beside_state(self, shape: Shape, dtype: str) -> Array:
+        """For a copy that the user gets. With state on the host, the GPU has no room for it."""
+        device = CPU if self.has_state_on_host else self.view.device
+        return self.library.empty(shape, dtype, device, self.order_of(shape))
 
     def copy_of(self, source: Any, dtype: str, order: Shape | None = None) -> Array:
         order = self.order_of(tuple(source.shape), order)
@@ -184,3 +202,14 @@ def _check_cuts_keep_blocks(shape: Shape, cuts: dict[int, int]) -> None:
                 f"would split the blocks of {formats.SCALE_BLOCK} in state_dtype='8bit': "
                 "use 'bfloat16' for it"
             )
+
+
+def reserve_pinned(pairs: Iterable[tuple[Parameter, Mapping[str, Any] | None]]) -> object:
+    """All the pinned memory that these parameters need beyond their entries', or an error."""
+    sizes = [
+        math.prod(param.shapes_of(array)[1]) * formats.numpy_dtype(array.dtype).itemsize
+        for param, entry in pairs
+        for array in (param.state_arrays if param.has_state_on_host else ())
+        if param.pins(array) and not param.can_use(array, (entry or {}).get(array.key))
+    ]
+    return arrays.named("torch").reserve_pinned(sizes) if sizes else None

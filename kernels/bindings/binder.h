@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "../traits.h"
+#include "pinned.h"
 #include "reader.h"
 #include "tables.h"
 
@@ -27,6 +28,7 @@ struct Binding {
   nb::object keys[kFields];        // Null for an array that it lacks.
   nb::object plain_keys[kFields];  // Under these, a user replaces 8-bit state.
   i64 stride = 1;
+  u32 on_host = 0;  // A bit for each field that a GPU finds in pinned memory.
   std::optional<Cut> cut = {};
 };
 
@@ -39,7 +41,7 @@ class Binder : public Tables {
 
   void forget() { bindings_.clear(); }
 
-  // Each of `arrays` is (field, key, plain key or None), from gpuopt/spec/state.py.
+  // Each of `arrays` is (field, key, plain key or None, whether it is pinned).
   void bind(size_t position, bool sparse, i32 group, u32 seed, double norm_weight, i32 formula,
             int weight, int state, i64 stride, nb::tuple arrays) {
     if (bindings_.size() <= position) bindings_.resize(position + 1);
@@ -50,6 +52,7 @@ class Binder : public Tables {
       if (field >= kFields) throw nb::value_error("a row has no such field");
       b.keys[field] = array[1];
       if (!array[2].is_none()) b.plain_keys[field] = array[2];
+      if (nb::cast<bool>(array[3])) b.on_host |= 1u << field;
     }
     bindings_[position] = std::move(b);
   }
@@ -111,6 +114,7 @@ class Binder : public Tables {
       if (!b.keys[k].is_valid()) continue;
       if (b.plain_keys[k].is_valid() && PyDict_GetItem(entry, b.plain_keys[k].ptr())) return false;
       if (!reader_.read(PyDict_GetItem(entry, b.keys[k].ptr()), t.arrays[k])) return false;
+      if (b.on_host >> k & 1 && !reach_from(t.weight.device, t.arrays[k])) return false;
     }
     return true;
   }

@@ -1,5 +1,6 @@
 // gpuopt._native. gpuopt/_native.pyi lists what it holds.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -40,6 +41,7 @@ NB_MODULE(_native, m) {
   m.def("default_threads", cpu::default_threads);
   m.def("zero_memory", zero_memory, nb::call_guard<nb::gil_scoped_release>());
   m.def("recode", recode, nb::call_guard<nb::gil_scoped_release>());
+  m.def("set_pinned", set_pinned);
   m.def("signal_action", signal_action);
   m.def("set_signal_action", set_signal_action);
   m.def("capsule_is_writable", capsule_is_writable);
