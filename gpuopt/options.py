@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any, TypedDict
 
@@ -13,7 +13,7 @@ BACKEND_NAMES = ("triton", "cupy", "cpu", "numpy")
 FORMAT_KEYS = ("state_dtype", "master_weights")
 
 
-class KeywordsButClipping(TypedDict, total=False):
+class _SharedKeywords(TypedDict, total=False):
     backend: str
     clip_group: Any
     master_weights: bool | None
@@ -21,8 +21,17 @@ class KeywordsButClipping(TypedDict, total=False):
     seed: int
 
 
-class Keywords(KeywordsButClipping, total=False):
+class Keywords(_SharedKeywords, total=False):
     max_grad_norm: float | None
+
+
+class TorchKeywordsButClipping(_SharedKeywords, total=False):
+    state_device: Any
+    step_in_backward: bool
+
+
+class TorchKeywords(TorchKeywordsButClipping, Keywords):
+    pass
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ class Options:
     master_weights: bool = False
     state_dtype: Any = None
     seed: int = 0
+    state_device: Any = None
+    step_in_backward: bool = False
 
     def __post_init__(self) -> None:
         _check_backend("backend", self.backend)
@@ -53,6 +64,19 @@ class Options:
             raise ValueError(f"seed must be an integer in [0, 2**64), not {seed!r}")
         object.__setattr__(self, "seed", int(seed))
         object.__setattr__(self, "state_dtype", state_dtype_name(self.state_dtype))
+        if self.state_device is not None:
+            if str(self.state_device) != "cpu":
+                raise ValueError(f"state_device must be 'cpu' or None, not {self.state_device!r}")
+            object.__setattr__(self, "state_device", "cpu")
+        if self.step_in_backward not in (False, True):
+            raise TypeError(
+                f"step_in_backward must be True or False, not {self.step_in_backward!r}"
+            )
+        if self.step_in_backward and limit is not None:
+            raise ValueError(
+                "step_in_backward cannot be combined with max_grad_norm, which needs every "
+                "gradient before the first update: pass max_grad_norm=None"
+            )
 
     def requested_backend(self) -> str:
         """`backend`, or GPUOPT_BACKEND in place of "auto"."""
@@ -61,15 +85,20 @@ class Options:
         return _check_backend("GPUOPT_BACKEND", os.environ.get("GPUOPT_BACKEND") or "auto")
 
 
-def options_from(caller: str, keywords: Mapping[str, Any]) -> Options:
-    """The options among a call's `**keywords`. An error names `caller`, as Python's own would."""
-    known = Keywords.__annotations__
+def options_from(
+    caller: str, keywords: Mapping[str, Any], base: Options | None = None, *, torch: bool = False
+) -> Options:
+    """`base` with a call's `**keywords`. An error names `caller`, as Python's own would."""
+    known = (TorchKeywords if torch else Keywords).__annotations__
     if unknown := [key for key in keywords if key not in known]:
-        raise TypeError(
-            f"{caller}() got an unexpected keyword argument {unknown[0]!r} "
-            f"(gpuopt's keywords are {', '.join(known)})"
+        only_torch = unknown[0] in TorchKeywords.__annotations__
+        hint = (
+            "only gpuopt.optim has it"
+            if only_torch
+            else f"gpuopt's keywords are {', '.join(known)}"
         )
-    return Options(**keywords)
+        raise TypeError(f"{caller}() got an unexpected keyword argument {unknown[0]!r} ({hint})")
+    return replace(base, **keywords) if base else Options(**keywords)
 
 
 def _check_backend(source: str, name: str) -> str:

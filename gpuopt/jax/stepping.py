@@ -89,7 +89,7 @@ def step(
     """
     if not isinstance(state, State):
         raise TypeError(f"state must come from gpuopt.jax.init, not be a {type(state).__name__}")
-    chosen = options_from("gpuopt.jax.step", vars(state.options) | options)
+    chosen = options_from("gpuopt.jax.step", options, state.options)
     rules = rule_of_each(rule, params)
     check_options(rules, chosen)
     names, weights, structure = named_leaves(params)

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.tensor_sums import WithTensorSums
-from gpuopt.options import Keywords
+from gpuopt.options import TorchKeywords
 
 
 class Adafactor(WithTensorSums, torch.optim.Adafactor):
@@ -29,7 +29,7 @@ class Adafactor(WithTensorSums, torch.optim.Adafactor):
         *,
         foreach: bool | None = None,
         maximize: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -51,7 +51,7 @@ class TransformersAdafactor(WithTensorSums):
         scale_parameter: bool = True,
         relative_step: bool = True,
         warmup_init: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 

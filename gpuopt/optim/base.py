@@ -1,5 +1,6 @@
 """Everything that the classes of gpuopt.optim share."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import defaultdict
@@ -10,15 +11,17 @@ import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import extension, rules
+from gpuopt.arrays import pinned
 from gpuopt.dispatch.captures import check_graph_can_follow
 from gpuopt.dispatch.dispatcher import Dispatcher
 from gpuopt.dispatch.interruptions import with_signals_deferred
 from gpuopt.dispatch.request import Request
 from gpuopt.optim import checkpoints, graphs, groups, inheritance, keywords
+from gpuopt.optim.backward import BackwardStepper
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.partial_steps import WholeStepCheck
 from gpuopt.optim.scaling import Handover
-from gpuopt.options import FORMAT_KEYS, Keywords, Options, options_from
+from gpuopt.options import FORMAT_KEYS, Options, TorchKeywords, options_from
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
@@ -35,9 +38,10 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     rule_type: ClassVar[type[Rule]]
     default_max_grad_norm: ClassVar[float | None] = None
+    can_step_in_backward: ClassVar[bool] = True
 
     def __init__(
-        self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[Keywords]
+        self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[TorchKeywords]
     ) -> None:
         given: Any = params
         carried: dict[str, Any] = {"max_grad_norm": self.default_max_grad_norm}
@@ -45,7 +49,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         if isinstance(given, Iterable) and not isinstance(given, torch.Tensor | set):
             given = list(given)
             carried |= keywords.keywords_in(given)
-        chosen = options_from(type(self).__name__, {**carried, **options})
+        chosen = options_from(type(self).__name__, {**carried, **options}, torch=True)
         check_clip_group(chosen.clip_group)
         fields = groups.field_names(self.rule_type)
         rule = self.rule_type(**{key: defaults[key] for key in fields if key in defaults})
@@ -56,9 +60,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._start_afresh(chosen)
         self._inheritance.refuses_masters = options.get("master_weights") is False
         torch.optim.Optimizer.__init__(self, given, defaults)
+        self._in_backward.follow()
 
     def _start_afresh(self, options: Options) -> None:
+        self._check_options(options)
         self._dispatcher = Dispatcher()
+        self._kept: dict[str, Any] = {}  # By `_complete`, for steps of all parameters at once.
+        self._in_backward = BackwardStepper(self)
         self._keeper = keywords.OptionsKeeper(options)
         self._groups = groups.GroupReader(self.rule_type, self._keeper)
         self._inheritance = inheritance.Inheritance(self.rule_type)
@@ -67,6 +75,31 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._whole_step = WholeStepCheck()
         self._sparse_dims: dict[torch.Tensor, int] = {}
         self._state_is_new = True
+
+    def _check_options(self, options: Options) -> None:
+        if options.step_in_backward and not self.can_step_in_backward:
+            raise ValueError(
+                f"{type(self).__name__} cannot have step_in_backward: its step size needs every "
+                "gradient before the first update"
+            )
+
+    @property
+    def state(self) -> defaultdict[torch.Tensor, Any]:
+        """With state on the host, this waits for the kernels that are writing it."""
+        if self.options.state_device:
+            pinned.wait()
+        return self._state
+
+    @state.setter
+    def state(self, state: defaultdict[torch.Tensor, Any]) -> None:
+        vars(self)["state"] = state
+
+    @property
+    def _state(self) -> defaultdict[torch.Tensor, Any]:
+        if "state" not in vars(self):  # A wrapper that inherits from us then looks in its own way.
+            raise AttributeError("state")
+        state: defaultdict[torch.Tensor, Any] = vars(self)["state"]
+        return state
 
     def __getstate__(self) -> dict[str, Any]:
         options = dataclasses.replace(self.options, clip_group=copyable(self.options.clip_group))
@@ -88,6 +121,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._inheritance.was_loaded = True
         self._state_is_new = True
         self._whole_step.note(self._reconciled_groups())
+        self._in_backward.abandon_step()
+        self._in_backward.follow()
 
     def _reconciled_groups(self) -> list[dict[str, Any]]:
         self._keeper.reconcile(self.param_groups, self.defaults)
@@ -99,8 +134,12 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     @options.setter
     def options(self, options: Options) -> None:
+        self._check_options(options)
+        if self.options.state_device:
+            pinned.wait()
         self._groups.forget()
         self._keeper.set_options(options, self.param_groups, self.defaults)
+        self._in_backward.follow()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._reconciled_groups()
@@ -111,6 +150,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         self._inheritance.new_groups.append(param_group)
         self._whole_step.note(self._reconciled_groups())
+        self._in_backward.hook(param_group["params"])
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -140,6 +180,15 @@ class FusedOptimizer(torch.optim.Optimizer):
         """How many steps the kernel skipped for a non-finite norm or GradScaler's overflow."""
         return torch.as_tensor(self._dispatcher.skipped_steps)
 
+    def accumulating(self, enabled: bool = True) -> contextlib.AbstractContextManager[None]:
+        """With `step_in_backward`, the backward passes inside it only add to the gradients."""
+        return self._in_backward.accumulating(enabled)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if self.options.step_in_backward:
+            self._in_backward.follow()
+
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
@@ -156,50 +205,75 @@ class FusedOptimizer(torch.optim.Optimizer):
     # Compiled code calls this as it is, so it gives the eager result and has nothing to recompile.
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _update(self) -> None:
-        if self._inheritance.new_groups or self._inheritance.was_loaded:
-            self._inheritance.follow_unseen(self._reconciled_groups(), self.state)
-        params = self._all_params()
-        if extension.missing or type(self.state) not in (dict, defaultdict):
-            grads, entries = [p.grad for p in params], [self.state.get(p) for p in params]
-        else:
-            grads, entries = extension.native.gather(params, self.state)
-        request = Request(
-            self._read_groups(),
-            self._groups.group_of(self.param_groups),
-            params,
-            grads,
-            entries,
-            groups.Names(self.param_groups),
-            lambda position: self._entry_to_fill(params[position]),
-        )
+        if self._in_backward.has_begun:
+            return self._in_backward.end_step()
+        read = self._groups_for_a_step()
+        if self.options.step_in_backward:
+            self._in_backward.follow()
+            self._in_backward.check_ranks()
+        params, names = self._all_params(), groups.Names(self.param_groups)
+        request = self._request(params, read, self._groups.group_of(self.param_groups), names)
         request.grad_scale, request.found_inf = self._handover.scale_and_overflow(self)
         if self.options.max_grad_norm:
             self._whole_step.check(self.param_groups)
             request.shared_norm = self._shared_norms.get(params, self.options.clip_group)
-        self._complete(request)
-        self._dispatcher.step(request, self.options)
-        if self._state_is_new:
-            self._note_sparse_gradients()
+        self._dispatch(request, self._dispatcher, self._kept)
+        if self.options.step_in_backward:  # No hook has seen these gradients.
+            for param in params:
+                param.grad = None
 
-    def _complete(self, request: Request) -> None:
-        """Adds what a rule of several sweeps needs between them."""
+    def _groups_for_a_step(self) -> list[Group]:
+        if self._inheritance.new_groups or self._inheritance.was_loaded:
+            self._inheritance.follow_unseen(self._reconciled_groups(), self._state)
+        return self._read_groups()
+
+    def _request(
+        self,
+        params: list[torch.Tensor],
+        read: list[Group],
+        group_of: list[int],
+        name_of: Callable[[int], str],
+    ) -> Request:
+        state = self._state
+        if extension.missing or type(state) not in (dict, defaultdict):
+            grads, entries = [p.grad for p in params], [state.get(p) for p in params]
+        else:
+            grads, entries = extension.native.gather(params, state)
+        return Request(
+            read,
+            group_of,
+            params,
+            grads,
+            entries,
+            name_of,
+            lambda k: self._entry_to_fill(params[k]),
+        )
+
+    def _dispatch(self, request: Request, dispatcher: Dispatcher, kept: dict[str, Any]) -> None:
+        self._complete(request, kept)
+        dispatcher.step(request, self.options)
+        if self._state_is_new:
+            self._note_sparse_gradients(request.params)
+            self._state_is_new = False
+
+    def _complete(self, request: Request, kept: dict[str, Any]) -> None:
+        """Adds what a rule needs between its sweeps. `kept` is these tensors' own cache."""
 
     def _read_groups(self) -> list[Group]:
         return self._groups.read(self.param_groups, self.defaults)
 
     def _entry_to_fill(self, param: torch.Tensor) -> Entry:
         self._state_is_new = True
-        entry: Entry = self.state.setdefault(param, {})
+        entry: Entry = self._state.setdefault(param, {})
         return entry
 
-    def _note_sparse_gradients(self) -> None:
+    def _note_sparse_gradients(self, params: list[torch.Tensor]) -> None:
         """For the export, by which time the gradients are usually gone."""
-        for param in self._all_params():
+        for param in params:
             if param.grad is not None and param.grad.is_sparse:
                 self._sparse_dims[param] = param.grad.sparse_dim()
             elif param.grad is not None:
                 self._sparse_dims.pop(param, None)
-        self._state_is_new = False
 
     def _all_params(self) -> list[torch.Tensor]:
         params = []

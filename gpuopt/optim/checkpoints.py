@@ -15,7 +15,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from gpuopt import arrays, rules
+from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.groups import flags_torch_lacks
 from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
@@ -199,9 +199,13 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
 
 
 def _exported_statistic(param: Parameter, entry: Entry, array: StateArray, dtype: str) -> Any:
-    value = param.new_state(array, filled=True)
-    if (saved := saved_part(param, array, entry)) is not None:
-        tiles.copy(arrays.library_of(value).local(value), saved)
+    shape, own = param.shapes_of(array)
+    local = param.empty_beside_state(own, array.dtype)
+    if (saved := saved_part(param, array, entry)) is None:
+        param.library.fill(local, array.first_value)
+    else:
+        tiles.copy(local, saved)
+    value = param.spread(local, shape, array.dims)
     if array.extent is not Extent.SAMPLE:
         return value
     if array.field > Field.SLOTS + STATISTICS and not entry.get("step"):  # No step has kept them.
@@ -233,7 +237,9 @@ def exported_entry(param: Parameter, entry: Entry, sparse_dims: int | None) -> E
     # Momentum that is switched off keeps its buffer for when it resumes.
     for slot in dict.fromkeys((*param.rule.slots, *param.rule.optional_slots)):
         if has_slot(entry, slot):
-            values = read_slot(param, entry, slot, param.empty(param.view.shape, dtype))
+            values = read_slot(
+                param, entry, slot, param.empty_beside_state(param.view.shape, dtype)
+            )
             if sparse_dims and getattr(param.rule, "nesterov", False):
                 values = values.to_sparse(sparse_dims)  # torch adds it to the sparse gradient.
             exported[slot.key] = param.spread(values, param.shape)

@@ -10,7 +10,7 @@ from gpuopt import rules
 from gpuopt.backends.settings import host_value
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
-from gpuopt.options import Keywords
+from gpuopt.options import TorchKeywords
 from gpuopt.state.entry import fit_entry
 from gpuopt.state.parameter import Group
 
@@ -56,13 +56,13 @@ class SGD(FusedOptimizer, torch.optim.SGD):  # type: ignore[override]
         fused: bool | None = None,
         lr_in_momentum: bool = False,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
     def _read_groups(self) -> list[Group]:
         read = super()._read_groups()
-        self._is_only_primed = not self.state and all(_is_zero(group.lr) for group in read)
+        self._is_only_primed = not self._state and all(_is_zero(group.lr) for group in read)
         return read
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:
@@ -95,7 +95,7 @@ class Adagrad(FusedOptimizer, torch.optim.Adagrad):  # type: ignore[override]
         fused: bool | None = None,
         eps_inside_sqrt: bool = False,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -126,7 +126,7 @@ class Adadelta(FusedOptimizer, torch.optim.Adadelta):
         maximize: bool = False,
         differentiable: bool = False,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -152,7 +152,7 @@ class RMSprop(FusedOptimizer, torch.optim.RMSprop):
         *,
         eps_inside_sqrt: bool = False,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -178,7 +178,7 @@ class Adam(FusedOptimizer, torch.optim.Adam):  # type: ignore[override]
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         eps_inside_sqrt: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         betas = rules.Adam(betas=betas).betas
         super().__init__(params, groups.named_arguments(locals()), **options)
@@ -206,7 +206,7 @@ class AdamW(Adam, torch.optim.AdamW):  # type: ignore[override]
         decoupled_weight_decay: bool = True,
         eps_inside_sqrt: bool = False,
         cautious_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         betas = rules.Adam(betas=betas).betas
         FusedOptimizer.__init__(self, params, groups.named_arguments(locals()), **options)
@@ -224,7 +224,7 @@ class SparseAdam(FusedOptimizer, torch.optim.SparseAdam):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         maximize: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
         for param in self._all_params():
@@ -248,7 +248,7 @@ class Lion(FusedOptimizer):
         maximize: bool = False,
         *,
         cautious_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -271,7 +271,7 @@ class Adamax(FusedOptimizer, torch.optim.Adamax):
         differentiable: bool = False,
         capturable: bool = False,
         decoupled_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -294,7 +294,7 @@ class RAdam(FusedOptimizer, torch.optim.RAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -318,6 +318,6 @@ class NAdam(FusedOptimizer, torch.optim.NAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)

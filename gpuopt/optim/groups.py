@@ -77,9 +77,11 @@ def read_group(rule_type: type[Rule], group: Mapping[str, Any]) -> Group:
     if group.get("differentiable"):
         raise ValueError("differentiable=True is not supported: a fused step records no graph")
     rule = rule_of(rule_type, group)
-    options = Options(**{key: group[key] for key in FORMAT_KEYS if key in group})
+    options = Options(**{key: group[key] for key in (*FORMAT_KEYS, "state_device") if key in group})
     formats.check_state_dtype(rule, options.state_dtype)
-    return Group(rule, group["lr"], options.state_dtype, options.master_weights)
+    return Group(
+        rule, group["lr"], options.state_dtype, options.master_weights, options.state_device
+    )
 
 
 def check_new_group(rule_type: type[Rule], group: Mapping[str, Any]) -> None:
@@ -152,8 +154,8 @@ class GroupReader:
                 # Betas may change in place, so a list is kept as a copy, which never matches.
                 values = [list(value) if isinstance(value, list) else value for value in values]
                 known = self._known[index] = values, read_group(self._rule_type, group)
-            rule, _, state_dtype, master_weights = known[1]
-            groups.append(Group(rule, group["lr"], state_dtype, master_weights))
+            rule, _, state_dtype, master_weights, place = known[1]
+            groups.append(Group(rule, group["lr"], state_dtype, master_weights, place))
         return groups
 
 

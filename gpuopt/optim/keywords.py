@@ -5,12 +5,21 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import torch
+
 from gpuopt.options import FORMAT_KEYS, Options
 from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS
 
 # Keywords that hold for a whole optimizer. Every group repeats them, and so does `defaults`.
-WHOLE_OPTIMIZER = ("backend", "max_grad_norm", "clip_group", "seed")
+WHOLE_OPTIMIZER = (
+    "backend",
+    "max_grad_norm",
+    "clip_group",
+    "seed",
+    "state_device",
+    "step_in_backward",
+)
 KEYWORDS = (*WHOLE_OPTIMIZER, *FORMAT_KEYS)
 _UNSET = Options()
 
@@ -49,7 +58,8 @@ def _only_for_the_whole(key: str) -> ValueError:
 
 def check_whole_optimizer_keys(group: Mapping[str, Any], options: Options) -> None:
     for key in WHOLE_OPTIMIZER:
-        if key in group and group[key] != getattr(options, key):
+        given = group.get(key, own := getattr(options, key))
+        if (given.type if isinstance(given, torch.device) else given) != own:
             raise _only_for_the_whole(key)
 
 

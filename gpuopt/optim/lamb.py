@@ -14,7 +14,7 @@ from gpuopt.optim import groups
 from gpuopt.optim.graphs import check_own_capture
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.optim.tensor_sums import WithTensorSums
-from gpuopt.options import KeywordsButClipping
+from gpuopt.options import TorchKeywordsButClipping
 from gpuopt.state.parameter import Group
 
 
@@ -56,7 +56,7 @@ class Lamb(WithTensorSums):
         foreach: bool | None = None,
         *,
         max_lr_snapshot: float | None = None,
-        **options: Unpack[KeywordsButClipping],
+        **options: Unpack[TorchKeywordsButClipping],
     ) -> None:
         max_lr_snapshot = float(lr if max_lr_snapshot is None else max_lr_snapshot)
         defaults = groups.named_arguments(locals())
@@ -82,11 +82,12 @@ class Lamb(WithTensorSums):
                 group["step"] = _count_on(device, count)
         return super()._read_groups()
 
-    def _complete(self, request: Request) -> None:
-        super()._complete(request)
+    def _complete(self, request: Request, kept: dict[str, Any]) -> None:
+        super()._complete(request, kept)
         if self.param_groups:
             check_own_capture(self.param_groups[0]["step"], "Lamb, whose count")
-        request.after_write = functools.partial(self._count_step, request.found_inf)
+        if request.ends_step:
+            request.after_write = functools.partial(self._count_step, request.found_inf)
 
     def _count_step(self, found_inf: float | Tensor, norm: Tensor | None) -> None:
         counts = [group["step"] for group in self.param_groups]

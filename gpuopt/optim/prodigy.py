@@ -17,7 +17,7 @@ from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.distributed import SharedNormCache
 from gpuopt.optim.graphs import check_own_capture
 from gpuopt.optim.recognition import check_same_rule
-from gpuopt.options import Keywords, Options
+from gpuopt.options import Options, TorchKeywords
 from gpuopt.state.parameter import Group, is_under_fsdp1
 
 # The state of the whole optimizer, which every group shows.
@@ -74,6 +74,7 @@ class Prodigy(FusedOptimizer):
     """prodigyopt.Prodigy. Each group shows the estimate, such as `d`, as tensors on the device."""
 
     rule_type = rules.Prodigy
+    can_step_in_backward = False
 
     def __init__(
         self,
@@ -91,7 +92,7 @@ class Prodigy(FusedOptimizer):
         growth_rate: float = math.inf,
         fsdp_in_use: bool = False,
         slice_p: int = 1,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         super().__init__(params, groups.named_arguments(locals()), **options)
 
@@ -134,7 +135,7 @@ class Prodigy(FusedOptimizer):
         _check_groups_agree(read := super()._read_groups())
         return read
 
-    def _complete(self, request: Request) -> None:
+    def _complete(self, request: Request, kept: dict[str, Any]) -> None:
         if not request.groups or self._estimate is None:
             return
         self._whole_step.check(self.param_groups, "Prodigy")

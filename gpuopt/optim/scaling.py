@@ -19,6 +19,13 @@ def _scaler_call() -> tuple[GradScaler, Any] | None:
     return (frame.f_locals["self"], frame.f_locals["optimizer"]) if frame else None
 
 
+def scaler_in_backward() -> RuntimeError:
+    return RuntimeError(
+        "step_in_backward cannot be combined with a loss scaler, since GradScaler needs every "
+        "gradient to decide whether to skip: train in bfloat16, without the scaler"
+    )
+
+
 def _params(optimizer: Any) -> list[torch.Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
@@ -38,6 +45,8 @@ class Handover:
     def accepts(self, optimizer: torch.optim.Optimizer) -> bool:
         """Only where torch's optimizers do, or for fp16 gradients, which the scaler refuses."""
         self._wrapper = self._before_hooks = None
+        if optimizer.defaults.get("step_in_backward") and _scaler_call():
+            raise scaler_in_backward()
         params = _params(optimizer)
         has_fp16 = any(p.grad is not None and p.grad.dtype == torch.float16 for p in params)
         if not has_fp16 and not optimizer.defaults.get("fused"):

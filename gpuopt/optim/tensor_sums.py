@@ -131,16 +131,28 @@ def _shared_sums(
     )
 
 
-class TensorSums:
+class _SumsCache:
     """Looks at the parameters again only when they have been replaced or moved."""
 
+    def __init__(self) -> None:
+        self._params: list[Tensor] = []
+        self._forms: list[Any] = []  # Of the parameters, if some are sharded.
+        self.shared: SharedSums | None = None
+
+    def is_stale(self, params: list[Tensor]) -> bool:
+        is_same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
+        return not is_same or bool(self.shared and self._forms != [*map(_FORM, params)])
+
+    def renew(self, rule_type: type[Rule], request: Request) -> None:
+        self.shared = _shared_sums(rule_type, params := request.params, request.name_of)
+        self._params, self._forms = params, [*map(_FORM, params)] if self.shared else []
+
+
+class _FlatteningCheck:
     def __init__(self, rule_type: type[Rule]) -> None:
         self._rule_type = rule_type
         self._given: set[Any] = set()  # The ids and shapes of the parameters as they were added.
         self._lone_vectors: set[int] = set()  # The groups that flattening would not change.
-        self._params: list[Tensor] = []
-        self._forms: list[Any] = []  # Of the parameters, if some are sharded.
-        self._shared: SharedSums | None = None
 
     def note(self, group: dict[str, Any]) -> None:
         shapes = [param.shape for param in group["params"] if not torch.nn.parameter.is_lazy(param)]
@@ -148,17 +160,7 @@ class TensorSums:
         if len(group["params"]) == 1 and [*map(len, shapes)] == [1]:
             self._lone_vectors.add(id(group))
 
-    def shared(
-        self, groups: Sequence[dict[str, Any]], params: list[Tensor], name_of: Callable[[int], str]
-    ) -> SharedSums | None:
-        is_same = len(params) == len(self._params) and all(map(operator.is_, params, self._params))
-        if not is_same or (self._shared and self._forms != [*map(_FORM, params)]):
-            self._check_not_flattened(groups)
-            self._shared = _shared_sums(self._rule_type, params, name_of)
-            self._params, self._forms = params, [*map(_FORM, params)] if self._shared else []
-        return self._shared
-
-    def _check_not_flattened(self, groups: Sequence[dict[str, Any]]) -> None:
+    def check(self, groups: Sequence[dict[str, Any]]) -> None:
         for index, group in enumerate(groups):
             own = group["params"]
             is_new = len(own) == 1 and self._given.isdisjoint((id(own[0]), own[0].shape))
@@ -175,17 +177,20 @@ class WithTensorSums(FusedOptimizer):
 
     def _start_afresh(self, options: Options) -> None:
         super()._start_afresh(options)
-        self._sums = TensorSums(self.rule_type)
+        self._flattening = _FlatteningCheck(self.rule_type)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "options" in state:  # A copy, which has started afresh.
             for group in self.param_groups:
-                self._sums.note(group)
+                self._flattening.note(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
-        self._sums.note(param_group)
+        self._flattening.note(param_group)
 
-    def _complete(self, request: Request) -> None:
-        request.shared_sums = self._sums.shared(self.param_groups, request.params, request.name_of)
+    def _complete(self, request: Request, kept: dict[str, Any]) -> None:
+        if (cache := kept.setdefault("sums", _SumsCache())).is_stale(request.params):
+            self._flattening.check(self.param_groups)
+            cache.renew(self.rule_type, request)
+        request.shared_sums = cache.shared

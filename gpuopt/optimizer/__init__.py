@@ -203,9 +203,7 @@ def step(rule: Rules, params: Tree, grads: Tree, state: State, **options: Unpack
     """
     if not isinstance(state, State):
         raise TypeError(f"state must come from gpuopt.init, not be a {type(state).__name__}")
-    chosen = (
-        options_from("gpuopt.step", vars(state.options) | options) if options else state.options
-    )
+    chosen = options_from("gpuopt.step", options, state.options) if options else state.options
     weights, foreign_weights = state._leaves(params, "params", writable=True)
     gradients, foreign_gradients = state._leaves(grads, "grads", writable=False)
     rules = state._assign(rule)

@@ -8,6 +8,7 @@ from tests.scripts import (
     distributed,
     sharded_ema,
     sharded_lamb,
+    sharded_memory,
     sharded_muon,
     sharded_sums,
 )
@@ -18,6 +19,7 @@ SCRIPTS = {
     distributed: distributed.GPU_CHECKS,
     sharded_ema: sharded_ema.CHECKS[2][:2],
     sharded_lamb: sharded_lamb.CHECKS[2][:1],
+    sharded_memory: sharded_memory.CHECKS[2][:2],
     sharded_muon: sharded_muon.ON_A_LINE,
     sharded_sums: sharded_sums.CHECKS[2][:1],
 }

@@ -42,7 +42,7 @@ def make(monkeypatch):
         for param, grad in zip(params, sharded(10), strict=True):
             param.grad = grad
         optimizer.step()
-        assert len(optimizer._matrices._waves) > 1
+        assert len(optimizer._kept["matrices"]._waves) > 1
         return optimizer
 
     yield made

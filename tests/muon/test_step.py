@@ -87,7 +87,7 @@ def test_waves_follow_the_reference(kernel_target, dtype, options):
         run(mixed(target, dtype, max_grad_norm=3.0, **options), 3)
         for target in (kernel_target, NUMPY)
     )
-    assert len(ours._matrices._waves) > 3
+    assert len(ours._kept["matrices"]._waves) > 3
     assert_weights_close(ours, expected, 1e-12 if dtype == torch.float64 else 2e-5)
     assert_close(ours.grad_norm, expected.grad_norm)
 
@@ -226,7 +226,7 @@ def test_the_workspace_does_not_grow_with_the_number_of_matrices(small_waves):
     def workspace(*shapes):
         params = [CPU.param(randn(*shape)) for shape in shapes]
         optimizer = run(CPU.optimizer("Muon", params, matrices="stacked"), 1)
-        return len(optimizer._matrices._host_workspace)
+        return len(optimizer._workspaces._on_host)
 
     few = workspace(*[(16, 32)] * 4)
     assert few == workspace(*[(16, 32)] * 100) == workspace((100, 16, 32)) <= 24 * stepping.CPU_WAVE
@@ -329,7 +329,7 @@ def test_all_waves_share_one_table_and_two_prepares(gpu_target, small_waves):
         optimizer.param_groups[0]["momentum"] = 0.9
         run(optimizer, 1)
     assert sorted(uploads) in (["settings"], ["rows", "settings"])
-    assert len(launches) == 3 + 2 * len(optimizer._matrices._waves) > 9
+    assert len(launches) == 3 + 2 * len(optimizer._kept["matrices"]._waves) > 9
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])

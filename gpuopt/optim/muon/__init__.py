@@ -13,8 +13,8 @@ from gpuopt.errors import Naming
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.muon.grouping import muon_groups
-from gpuopt.optim.muon.stepping import MatrixStepper
-from gpuopt.options import Keywords, Options
+from gpuopt.optim.muon.stepping import MatrixStepper, Workspaces
+from gpuopt.options import Options, TorchKeywords
 from gpuopt.state.parameter import Group
 
 __all__ = ["Muon", "muon_groups"]
@@ -55,7 +55,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         matrices: Literal["flattened", "stacked"] | None = None,
         fused: bool | None = None,
         cautious_weight_decay: bool = False,
-        **options: Unpack[Keywords],
+        **options: Unpack[TorchKeywords],
     ) -> None:
         defaults = groups.named_arguments(locals())
         for key in ("matrices", "fused"):
@@ -66,15 +66,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
 
     def _start_afresh(self, options: Options) -> None:
         super()._start_afresh(options)
-        self._matrices = MatrixStepper()
+        self._workspaces = Workspaces()
         self._cycled: dict[int, float] = {}  # By AdamW group, the last momentum that it took.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._cycled.clear()
 
-    def _complete(self, request: Request) -> None:
-        request.waves_of = self._matrices.waves_of
+    def _complete(self, request: Request, kept: dict[str, Any]) -> None:
+        request.waves_of = kept.setdefault("matrices", MatrixStepper(self._workspaces)).waves_of
 
     def _read_groups(self) -> list[Group]:
         for index, group in enumerate(self.param_groups):

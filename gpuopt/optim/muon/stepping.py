@@ -130,14 +130,31 @@ def _fingerprint(request: Request) -> list[Any]:
     return found
 
 
+class Workspaces:
+    def __init__(self) -> None:
+        self._on_host = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    def on(self, device: Device, size: int) -> Tensor:
+        """A GPU's returns to torch's allocator, for activations. Fresh host pages are slow."""
+        library = arrays.named("torch")
+        if device != CPU:
+            if _is_capturing(device):
+                library.check_capture_is_own("Muon, whose products allocate memory")
+            workspace: Tensor = library.empty((size,), "uint8", device)
+            return workspace
+        if len(self._on_host) < size:  # `zeros` asks for huge pages.
+            self._on_host = library.zeros((size,), "uint8", device)
+        return self._on_host
+
+
 class MatrixStepper:
     """Keeps the waves between steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, workspaces: Workspaces) -> None:
+        self._workspaces = workspaces
         self._fingerprint: list[Any] = []
         self._waves: list[_Layout] = []
         self._agreed: dict[_Venue, list[Any]] = {}
-        self._host_workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def waves_of(self, request: Request) -> list[Wave]:
         if (fingerprint := _fingerprint(request)) != self._fingerprint:
@@ -147,7 +164,7 @@ class MatrixStepper:
         for by_device in regions:
             for device, own in by_device.items():
                 needed[device] = max(needed.get(device, 0), sum(_padded_bytes(own)))
-        workspaces = {device: self._workspace(device, size) for device, size in needed.items()}
+        workspaces = {device: self._workspaces.on(device, size) for device, size in needed.items()}
         planned, rehearsed = [], set()
         for wave, by_device in zip(self._waves, regions, strict=True):
             carved = [_carve(workspaces[device], own) for device, own in by_device.items()]
@@ -157,18 +174,6 @@ class MatrixStepper:
             rehearsed.add(wave.venue)
             planned.append(wave.in_workspace(*carved))
         return planned
-
-    def _workspace(self, device: Device, size: int) -> Tensor:
-        """A GPU's returns to torch's allocator, for activations. Fresh host pages are slow."""
-        library = arrays.named("torch")
-        if device != CPU:
-            if _is_capturing(device):
-                library.check_capture_is_own("Muon, whose products allocate memory")
-            workspace: Tensor = library.empty((size,), "uint8", device)
-            return workspace
-        if len(self._host_workspace) < size:  # `zeros` asks for huge pages.
-            self._host_workspace = library.zeros((size,), "uint8", device)
-        return self._host_workspace
 
     def _check_agreement(self, venue: _Venue, stacks: list[Stack], request: Request) -> None:
         names = [
