@@ -13,18 +13,19 @@ class _Served(NamedTuple):
 
 
 _8BIT, _32BIT = {"state_dtype": "8bit"}, {"state_dtype": "float32"}
+_PAGED = {"state_device": "cpu"}
 SERVED = {
     "adamw_torch": _Served(AdamW, {}),
     "adamw_torch_fused": _Served(AdamW, {"fused": True}),
     "adamw_torch_8bit": _Served(AdamW, _8BIT),
     "adamw_8bit": _Served(AdamW, _8BIT),
     "adamw_bnb_8bit": _Served(AdamW, _8BIT),
-    "paged_adamw_8bit": _Served(AdamW, _8BIT),
-    "paged_adamw_32bit": _Served(AdamW, _32BIT),
+    "paged_adamw_8bit": _Served(AdamW, _8BIT | _PAGED),
+    "paged_adamw_32bit": _Served(AdamW, _32BIT | _PAGED),
     "lion_32bit": _Served(Lion, _32BIT),
-    "paged_lion_32bit": _Served(Lion, _32BIT),
+    "paged_lion_32bit": _Served(Lion, _32BIT | _PAGED),
     "lion_8bit": _Served(Lion, _8BIT),
-    "paged_lion_8bit": _Served(Lion, _8BIT),
+    "paged_lion_8bit": _Served(Lion, _8BIT | _PAGED),
     "adafactor": _Served(TransformersAdafactor, {"scale_parameter": False, "relative_step": False}),
     "sgd": _Served(SGD, {}, ("momentum", "dampening", "nesterov", "weight_decay")),
     "adagrad": _Served(Adagrad, {}, ("lr_decay", "eps", "weight_decay")),

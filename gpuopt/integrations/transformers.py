@@ -1,6 +1,7 @@
 """gpuopt in Hugging Face's Trainer."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
@@ -15,12 +16,17 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 Groups: TypeAlias = Iterable[dict[str, Any]]
 
 
-def _clip_keywords(trainer: Any) -> dict[str, Any]:
+def _clip_keywords(trainer: Any, *, in_backward: bool) -> dict[str, Any]:
     limit = trainer.args.max_grad_norm
+    if in_backward and limit > 0:
+        raise ValueError(
+            f"step_in_backward cannot clip, but the TrainingArguments have max_grad_norm={limit}: "
+            "set it to 0"
+        )
     fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
     return {
-        # Trainer logs a norm even with clipping off, so that one is measured too.
-        "max_grad_norm": limit if limit > 0 else math.inf,
+        # Trainer logs a norm even with clipping off, so that one is measured where it can be.
+        "max_grad_norm": limit if limit > 0 else None if in_backward else math.inf,
         # Plain tensors are replicas under DDP and FSDP2, but shards under FSDP1.
         "clip_group": None if fsdp1 else "local",
     }
@@ -40,7 +46,8 @@ def _fused_optimizer(trainer: Any) -> FusedOptimizer:
 def _hand_over_clipping(trainer: Any) -> None:
     """An optimizer that the user built keeps its own settings, and gets Trainer's for the rest."""
     optimizer = _fused_optimizer(trainer)
-    keywords, default = _clip_keywords(trainer), optimizer.default_max_grad_norm
+    keywords = _clip_keywords(trainer, in_backward=optimizer.options.step_in_backward)
+    default = optimizer.default_max_grad_norm
     unset = {key: x for key, x in keywords.items() if getattr(optimizer.options, key) is None}
     if default and optimizer.max_grad_norm == default:  # Lamb's clip would have followed Trainer's.
         unset["max_grad_norm"] = min(default, keywords["max_grad_norm"])
@@ -156,6 +163,7 @@ def use_gpuopt(
     elif own is None:
         patched.optimizer = optimizer
     _clip_in_the_kernel(trainer)
+    _follow_accumulation(trainer)
     return trainer
 
 
@@ -169,7 +177,10 @@ def _build_from_arguments(
         raise ValueError(
             "set weight_decay in the TrainingArguments, from which Trainer makes its groups"
         )
-    class_and_keywords(trainer.args, chosen)  # Refuses before anything has changed.
+    in_backward = options.get("step_in_backward", False)
+    clip_keywords = functools.partial(_clip_keywords, trainer, in_backward=in_backward)
+    class_and_keywords(trainer.args, chosen)  # These refuse before anything has changed.
+    clip_keywords()
     hints = {"head": options.pop("head", None), "matrices": options.get("matrices")}
     if hints["head"] is not None and (groups is not None or not issubclass(chosen or object, Muon)):
         raise ValueError("head is for muon_groups: pass it with optimizer=Muon, and without groups")
@@ -191,7 +202,7 @@ def _build_from_arguments(
                 group.setdefault("eps", args.adam_epsilon)
             elif is_muon and not {"lr", "adjust_lr_fn"} & {*group, *options}:
                 group["adjust_lr_fn"] = "match_rms_adamw"  # Trainer's rate is meant for AdamW.
-        return optimizer, keywords | _clip_keywords(trainer) | {"seed": args.seed} | options
+        return optimizer, keywords | clip_keywords() | {"seed": args.seed} | options
 
     trainer.get_optimizer_cls_and_kwargs = get_optimizer_cls_and_kwargs
 
@@ -216,3 +227,15 @@ def _clip_in_the_kernel(trainer: Any) -> None:
     trainer.create_optimizer, trainer.log = create_clipping_optimizer, log_with_report
     trainer._clip_grad_norm = trainer._get_grad_norm = leave_to_the_kernel
     trainer.add_callback(report)
+
+
+def _follow_accumulation(trainer: Any) -> None:
+    training_step = trainer.training_step
+
+    @functools.wraps(training_step)
+    def step_if_last(*args: Any, **kwargs: Any) -> Any:
+        # Trainer sets this for the batch after which it steps, an epoch's last one included.
+        with _fused_optimizer(trainer).accumulating(not trainer.accelerator.sync_gradients):
+            return training_step(*args, **kwargs)
+
+    trainer.training_step = step_if_last

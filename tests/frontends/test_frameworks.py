@@ -56,6 +56,51 @@ def test_trainer_resumes_to_the_bit(tmp_path, dtype, options):
     ]
 
 
+class LeftGradients(TrainerCallback):
+    def __init__(self):
+        self.counts = []
+
+    def on_pre_optimizer_step(self, *_, model, **__):
+        self.counts.append(sum(p.grad is not None for p in model.parameters()))
+
+
+@pytest.mark.parametrize("optim", ["paged_adamw_8bit", "adafactor"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_trainer_steps_inside_the_last_backward_of_each_group(tmp_path, optim, reentrant):
+    # An epoch has 8 batches, so its last group has two.
+    arguments = {
+        "max_grad_norm": 0,
+        "gradient_accumulation_steps": 3,
+        "max_steps": 5,
+        "optim": optim,
+    }
+    arguments |= {"gradient_checkpointing": True}
+    arguments |= {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+
+    def trained(folder, checkpoint=None, **options):
+        made = use_gpuopt(trainer(tmp_path / folder, torch.bfloat16, **arguments), **options)
+        made.add_callback(left := LeftGradients())
+        made.train(resume_from_checkpoint=checkpoint)
+        assert any(left.counts) != bool(options)
+        assert made.optimizer.optimizer.options.state_device == (
+            "cpu" if "paged" in optim else None
+        )
+        return [raw(p) for p in made.model.parameters()]
+
+    whole = trained("whole", step_in_backward=True)
+    resumed = trained("resumed", str(tmp_path / "whole/checkpoint-2"), step_in_backward=True)
+    assert whole == resumed == trained("ordinary")
+
+
+def test_trainer_is_told_to_stop_clipping_for_a_step_inside_backward(tmp_path):
+    with pytest.raises(ValueError, match=r"max_grad_norm=1\.0: set it to 0"):
+        use_gpuopt(trainer(tmp_path), step_in_backward=True)
+    made = trainer(tmp_path)
+    finished = gpuopt.optim.AdamW(made.model.parameters(), step_in_backward=True)
+    with pytest.raises(ValueError, match="set it to 0"):
+        use_gpuopt(made, finished).train()
+
+
 def test_a_trainer_with_its_own_optimizer_is_refused(tmp_path):
     configured = trainer(tmp_path)
     configured.create_optimizer()

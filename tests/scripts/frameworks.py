@@ -10,6 +10,7 @@ import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 from torch.distributed.tensor import DTensor
+from transformers import TrainerCallback
 
 import gpuopt.optim
 from gpuopt.integrations.transformers import use_gpuopt
@@ -46,7 +47,7 @@ def launched():
 def run(folder, prepare=lambda made: made, checkpoint=None, **arguments):
     """The finished Trainer and its weights."""
     with launched():
-        made = prepare(trainer(folder, use_cpu=True, max_grad_norm=0.2, **arguments))
+        made = prepare(trainer(folder, use_cpu=True, **{"max_grad_norm": 0.2} | arguments))
         made.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         params = list(made.model.parameters())
         assert made.accelerator.is_fsdp2 == isinstance(params[0], DTensor) == ("fsdp" in arguments)
@@ -100,6 +101,24 @@ def trainer_under_fsdp2_resumes_to_the_bit(device, folder):
         check_resumes(folder / kind, fsdp=True, fsdp_config={"version": 2, "state_dict_type": kind})
 
 
+def trainer_steps_inside_backward_under_fsdp2_but_not_ddp(device, folder):
+    arguments = {"max_grad_norm": 0, "gradient_accumulation_steps": 3, "save_strategy": "no"}
+    fsdp2, left = {"fsdp": True, "fsdp_config": {"version": 2}}, []
+
+    def inside(made):
+        def note(*_):
+            left.extend(p for p in made.model.parameters() if p.grad is not None)
+
+        made.add_callback(callback := TrainerCallback())
+        callback.on_pre_optimizer_step = lambda *_, **__: note()
+        return use_gpuopt(made, step_in_backward=True)
+
+    ours, ordinary = (run(folder, way, **arguments, **fsdp2)[1] for way in (inside, use_gpuopt))
+    assert list(map(raw, ours)) == list(map(raw, ordinary)) and not left
+    with pytest.raises(RuntimeError, match="DDP"):
+        run(folder, inside, **arguments)
+
+
 def the_manuals_page_runs(device, folder):
     page = {}
     with launched(), contextlib.chdir(folder):
@@ -115,6 +134,7 @@ CHECKS = {
         trainer_under_ddp_resumes_to_the_bit,
         trainer_under_fsdp2_follows_torch,
         trainer_under_fsdp2_resumes_to_the_bit,
+        trainer_steps_inside_backward_under_fsdp2_but_not_ddp,
     ]
 }
 
