@@ -17,6 +17,8 @@ _COMMANDS = {
     "compiler": "what the compilers make of each format; needs no GPU",
     "startup": "import time, and the first GPU step: cold, and in a second process",
     "host": "the host's time on the way to a GPU, and the first step; needs no GPU",
+    "memory": "peak bytes a parameter over whole training steps",
+    "backward": "backward with the step inside, and on a GPU the rate of state on the host",
     "training": "a short bf16 run in each format, which must reach torch's loss",
     "jax": "gpuopt.jax beside optax",
     "convergence": "validation loss in each format",
@@ -96,6 +98,14 @@ def _text_reports(arguments: argparse.Namespace) -> Iterator[str]:
         from perf.step import host
 
         yield host.report(arguments.quick)
+    elif arguments.command == "memory":
+        from perf.step import memory
+
+        yield from memory.reports(arguments.device, arguments.quick, arguments.only)
+    elif arguments.command == "backward":
+        from perf.step import backward
+
+        yield from backward.reports(arguments.device, arguments.quick)
     elif arguments.command == "compiler":
         from perf.compiled import compiler_report
 

@@ -112,6 +112,8 @@ def on_gpu(backends: Sequence[str]) -> list[Phase]:
         # Without TEARDOWN_CUPTI the profiler stays attached, and slows later cases' launches.
         _perf("headline", 100, *bench, "--headline=only", TEARDOWN_CUPTI="1"),
         _perf("training", 200, "training", *chosen) | _checks(200),
+        _perf("backward", 45, "backward", "--device=cuda"),
+        _perf("memory", 30, "memory", "--device=cuda"),
         _perf("bench", 75, *bench, "--headline=skip", TEARDOWN_CUPTI="1"),
         _perf("sweep", 75, "sweep", *chosen),
         _perf("startup", 90, "startup", "--device=cuda"),
@@ -132,6 +134,7 @@ def rehearsal() -> list[Phase]:
             "gpu-tests": Stage([[*_PYTEST, "tests/backends/test_definitions.py"]], 150),
             "verify": Stage([_INFO, verify], 150),
         },
+        _perf("backward", 150, "backward", *quick) | _perf("memory", 150, "memory", *quick),
         _perf("bench", 150, *quick, "--headline=skip", "--only=ResNet|Sparse SGD")
         | _perf("sweep", 150, "sweep", *quick, "--backend=triton", TRITON_INTERPRET="1"),
     ]

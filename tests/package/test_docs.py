@@ -111,4 +111,6 @@ def test_the_demo_names_what_is_wrong_with_a_text(tmp_path, contents, message):
 
 @pytest.mark.package
 def test_the_distilgpt2_example_resumes_to_the_bit():
-    assert "bit for bit" in python("-m", "examples.finetune", "--steps", 4).stdout
+    printed = python("-m", "examples.finetune", "--steps", 4).stdout
+    theirs, ours = map(float, re.findall(r"([\d.]+) bytes a parameter", printed))
+    assert "bit for bit" in printed and 2 < ours < theirs / 2
