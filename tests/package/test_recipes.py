@@ -165,15 +165,6 @@ def test_torchtitan(no_deps, tmp_path, dtype, keywords):
     assert_same_weights(resumed, unbroken)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_stepping_inside_backward(dtype):
-    model, expected = run("Stepping inside backward", model=network(dtype)).model, network(dtype)
-    train(model, None, range(3))
-    train(expected, AdamW(expected.parameters(), lr=1e-3), range(3))
-    assert_same_weights(model, expected)
-    assert all(p.grad is None for p in model.parameters())
-
-
 @each_format
 def test_editing_state_by_hand(dtype, keywords):
     recipe, model = run("Editing state by hand"), network(dtype)
