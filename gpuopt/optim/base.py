@@ -18,10 +18,12 @@ from gpuopt.dispatch.interruptions import with_signals_deferred
 from gpuopt.dispatch.request import Request
 from gpuopt.optim import checkpoints, graphs, groups, inheritance, keywords
 from gpuopt.optim.backward import BackwardStepper
+from gpuopt.optim.coded_entry import CodedEntry
 from gpuopt.optim.distributed import SharedNormCache, check_clip_group, copyable
 from gpuopt.optim.partial_steps import WholeStepCheck
 from gpuopt.optim.scaling import Handover
 from gpuopt.options import FORMAT_KEYS, Options, TorchKeywords, options_from
+from gpuopt.spec.formats import EIGHT_BIT
 from gpuopt.spec.rule import Rule
 from gpuopt.state import master
 from gpuopt.state.entry import Entry
@@ -246,7 +248,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             grads,
             entries,
             name_of,
-            lambda k: self._entry_to_fill(params[k]),
+            lambda k: self._entry_to_fill(params[k], read[group_of[k]]),
         )
 
     def _dispatch(self, request: Request, dispatcher: Dispatcher, kept: dict[str, Any]) -> None:
@@ -262,9 +264,11 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _read_groups(self) -> list[Group]:
         return self._groups.read(self.param_groups, self.defaults)
 
-    def _entry_to_fill(self, param: torch.Tensor) -> Entry:
+    def _entry_to_fill(self, param: torch.Tensor, group: Group) -> Entry:
         self._state_is_new = True
-        entry: Entry = self._state.setdefault(param, {})
+        entry: Entry = self._state.setdefault(
+            param, CodedEntry() if group.state_dtype == EIGHT_BIT else {}
+        )
         return entry
 
     def _note_sparse_gradients(self, params: list[torch.Tensor]) -> None:
@@ -317,7 +321,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             return super().state_dict()
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:
-        checkpoints.finish(self.rule_type, self.param_groups, state_dict)
+        checkpoints.finish(self.rule_type, self.param_groups, self.defaults, state_dict)
         graphs.copy_tensor_numbers(state_dict["param_groups"])
 
     def export_state_dict(self) -> StateDict:

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from gpuopt import rules
 from gpuopt.optim import groups
+from gpuopt.optim.coded_entry import CodedEntry
 from gpuopt.optim.groups import flags_torch_lacks
 from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
@@ -41,13 +42,18 @@ def _rounds(group: Mapping[str, Any]) -> bool:
 
 
 def finish(
-    rule_type: type[Rule], param_groups: Sequence[Mapping[str, Any]], state_dict: dict[str, Any]
+    rule_type: type[Rule],
+    param_groups: Sequence[Mapping[str, Any]],
+    defaults: Mapping[str, Any],
+    state_dict: dict[str, Any],
 ) -> None:
     """Turns the state dict that torch's base class has packed into ours."""
     state, counted = state_dict["state"], dict[int, Mapping[str, Any]]()
+    state |= {index: dict(entry) for index, entry in state.items() if type(entry) is CodedEntry}
     for live, saved in zip(param_groups, state_dict["param_groups"], strict=True):
         own_type = groups.rule_type_of(rule_type, live)
         unset = [flag for flag in flags_torch_lacks(own_type) if not saved.get(flag)]
+        unset += [] if "capturable" in defaults else ["capturable"]
         saved |= {key: {} for key in (*unset, *KEYWORDS) if key in saved and key != "seed"}
         if _rounds(live):
             if "seed" not in saved:
@@ -195,7 +201,8 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
             lacking.append("coefficients for each iteration")
     if lacking:
         raise ValueError(f"torch.optim.{name} has no {' or '.join(lacking)} to export to")
-    return {k: v for k, v in saved.items() if k not in (DEFAULT_SEED, *KEYWORDS, *flags)}
+    ours = DEFAULT_SEED, *KEYWORDS, *flags
+    return {k: v for k, v in saved.items() if not (k in ours or (k == "capturable" and v == {}))}
 
 
 def _exported_statistic(param: Parameter, entry: Entry, array: StateArray, dtype: str) -> Any:

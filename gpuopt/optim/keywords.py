@@ -41,7 +41,7 @@ def keywords_in(params: Sequence[Any]) -> dict[str, Any]:
 
 
 def drop_placeholders(group: dict[str, Any]) -> None:
-    for key in (*KEYWORDS, *TEXTBOOK_FLAGS):
+    for key in (*KEYWORDS, *TEXTBOOK_FLAGS, "capturable"):
         if is_placeholder(group.get(key)):
             del group[key]
 
@@ -105,6 +105,7 @@ class OptionsKeeper:
         last = {id(group["params"]): group for group in self._last_groups}
         for group in param_groups:
             drop_placeholders(group)
+            group.setdefault("capturable", True)  # torchtitan captures no optimizer without it.
             replaced = last.get(id(group["params"]), group)
             for key in FORMAT_KEYS:
                 if key in replaced:

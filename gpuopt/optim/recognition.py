@@ -87,5 +87,5 @@ def check_same_rule(
     for key in _BIAS_CORRECTION:
         if key not in own and not saved.get(key, True):
             raise ValueError(f"the checkpoint has {key}=False, which {rule_type.__name__} lacks")
-    if entry and (needed - keys or (own.keys() & _HINTS and not keys & _HINTS)):
+    if entry and (needed - keys or (own.keys() & _HINTS - {"capturable"} and not keys & _HINTS)):
         _check_foreign_state(rule_type, entry)

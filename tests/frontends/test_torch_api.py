@@ -35,7 +35,8 @@ def test_signatures_and_defaults_are_torchs(name):
     assert all(rule[key] == p.default for key, p in theirs.items() if key in rule)
     ours, theirs = (getattr(m, name)([CPU.param([1.0])]) for m in (gpuopt.optim, torch.optim))
     assert ours.defaults == theirs.defaults
-    assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
+    (saved,), (expected,) = (optimizer.state_dict()["param_groups"] for optimizer in (ours, theirs))
+    assert saved == {"capturable": {}} | expected
 
 
 def test_torchs_own_inputs_and_error_inputs():
@@ -220,3 +221,26 @@ def test_state_made_under_inference_mode_can_be_written_later():
     with torch.inference_mode():
         optimizer = run(CPU.optimizer("Adam", [p := CPU.param([1.0])]), 1)
     assert not optimizer.state[p]["exp_avg"].is_inference()
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Lion", "Lamb", "Prodigy", "Adafactor", "Muon"])
+def test_every_group_says_that_it_is_capturable_but_no_checkpoint_does(name):
+    params = [torch.nn.Parameter(torch.ones(2, 2)) for _ in range(2)]
+    second = {"params": params[1:]} | ({"algorithm": "adamw"} if name == "Muon" else {})
+    optimizer = getattr(gpuopt.optim, name)([{"params": params[:1]}, second])
+    optimizer.load_state_dict(saved := optimizer.state_dict())
+    assert [group["capturable"] for group in optimizer.param_groups] == [True, True]
+    assert [group["capturable"] for group in saved["param_groups"]] == [{}, {}]
+
+
+def test_8bit_moments_can_be_zeroed_under_torchs_keys_but_not_read():
+    param = torch.nn.Parameter(torch.ones(2, 32))
+    param.grad = torch.ones(2, 32)
+    (optimizer := gpuopt.optim.AdamW([param], state_dtype="8bit")).step()
+    entry = optimizer.state[param]
+    entry["exp_avg"].zero_()
+    exported = optimizer.export_state_dict()["state"][0]
+    assert not exported["exp_avg"].any() and exported["exp_avg_sq"].all()
+    assert "exp_avg" not in entry and type(optimizer.state_dict()["state"][0]) is dict
+    with pytest.raises(AttributeError, match="8 bits"):
+        entry["exp_avg_sq"].mean()
