@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_map_only
 from gpuopt import rules
 from gpuopt.optim import groups
 from gpuopt.optim.coded_entry import CodedEntry
-from gpuopt.optim.groups import flags_torch_lacks
+from gpuopt.optim.groups import MATRIX_KEYS, flags_torch_lacks
 from gpuopt.optim.keywords import KEYWORDS, drop_placeholders, is_placeholder
 from gpuopt.optim.recognition import check_same_rule
 from gpuopt.spec import formats
@@ -122,7 +122,7 @@ def loaded_groups(
             "params",
             "param_names",
             "algorithm",
-            "matrices",
+            *MATRIX_KEYS,
             *defaults,
             *KEYWORDS,
             *TEXTBOOK_FLAGS,
@@ -192,7 +192,7 @@ def exported_group(rule_type: type[Rule], saved: Mapping[str, Any]) -> dict[str,
     if saved.get("amsgrad") == "inplace":
         lacking.append("amsgrad='inplace'")
     if rule_type is rules.Muon:
-        lacking += [f"{key}={saved[key]!r}" for key in ("matrices", "maximize") if saved.get(key)]
+        lacking += [f"{key}={saved[key]!r}" for key in (*MATRIX_KEYS, "maximize") if saved.get(key)]
         # An older torch refuses a scaling that it lacks only here, and would ignore it in a load.
         torch.optim.Muon([torch.empty(1, 1, device="meta")], adjust_lr_fn=saved.get("adjust_lr_fn"))
         if groups.rule_type_of(rule_type, saved) is not rule_type:

@@ -17,6 +17,9 @@ from gpuopt.spec import formats
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, check_number
 from gpuopt.state.parameter import Group, Parameter
 
+# How a Muon group reads its tensors. A group has these only where they are set.
+MATRIX_KEYS = ("matrices", "split", "transposed")
+
 
 def field_names(rule_type: type[Rule]) -> list[str]:
     return [field.name for field in dataclasses.fields(rule_type)]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from gpuopt import rules
-from gpuopt.optim.groups import field_names, torch_arguments
+from gpuopt.optim.groups import MATRIX_KEYS, field_names, torch_arguments
 from gpuopt.optim.keywords import is_placeholder
 from gpuopt.spec.rule import TEXTBOOK_FLAGS, Rule, Slot
 from gpuopt.state.reading import has_slot
@@ -68,7 +68,7 @@ def check_same_rule(
     keys = {key for key, value in saved.items() if not is_placeholder(value)}
     entry = next((entry for entry in entries if entry and isinstance(entry, Mapping)), {})
     needed = {key for key in field_names(rule_type) if key in own}
-    needed -= {"lr", *_HINTS, *TEXTBOOK_FLAGS, "matrices"}
+    needed -= {"lr", *_HINTS, *TEXTBOOK_FLAGS, *MATRIX_KEYS}
     writers = [
         name
         for name, signature in _signatures().items()

@@ -4,6 +4,7 @@ docs/rules.md has the same formulas in prose.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral, Real
@@ -641,6 +642,8 @@ class Muon(MuonMomentum):
     adjust_lr_fn: str | None = None
     matrices: Literal["flattened", "stacked"] | None = None  # For three or more dimensions.
     cautious_weight_decay: bool = False
+    split: Sequence[int] | None = None  # The sizes of the outputs' parts, each a matrix of its own.
+    transposed: bool = False  # The inputs come before the outputs.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -652,6 +655,14 @@ class Muon(MuonMomentum):
             raise ValueError(f"Adjust learning rate function {self.adjust_lr_fn} is not supported")
         if self.matrices not in (None, "flattened", "stacked"):
             raise ValueError(f"matrices must be 'flattened' or 'stacked', not {self.matrices!r}")
+        if self.split is not None:
+            given: object = self.split
+            sizes = given if isinstance(given, Sequence) else ()
+            if not sizes or not all(isinstance(n, Integral) and int(n) > 0 for n in sizes):
+                raise ValueError(f"split must list the sizes of the parts, not be {given!r}")
+            object.__setattr__(self, "split", tuple(map(int, sizes)))
+        if self.transposed not in (False, True):
+            raise TypeError(f"transposed must be True or False, not {self.transposed!r}")
 
     @cached_property
     def triples(self) -> tuple[Triple, ...]:
@@ -662,17 +673,21 @@ class Muon(MuonMomentum):
         super().check_parameter(shape, dtype)
         self.as_matrices(shape)
 
-    def as_matrices(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
-        """How many matrices a parameter holds, and their rows and columns."""
+    def as_matrices(self, shape: tuple[int, ...]) -> tuple[int, int, tuple[int, ...]]:
+        """How many dimensions stack weights, which of the rest has the outputs, and its parts."""
         if len(shape) < 2 or (len(shape) > 2 and not self.matrices):
             advice = "say matrices='flattened' or 'stacked' in its group, or " * (len(shape) > 2)
             raise ArrayValueError(
                 f"an array has shape {shape}, but Muon only supports 2D parameters: "
                 f"{advice}put it in a group with algorithm='adamw', as muon_groups does"
             )
-        if self.matrices == "stacked":
-            return math.prod(shape[:-2]), shape[-2], shape[-1]
-        return 1, shape[0], math.prod(shape[1:])
+        stacked, outputs = len(shape) - 2 if self.matrices == "stacked" else 0, int(self.transposed)
+        parts = tuple(self.split or [shape[stacked + outputs]])
+        if sum(parts) != (rows := shape[stacked + outputs]):
+            raise ArrayValueError(
+                f"an array of shape {shape} has {rows} outputs, but split={parts} has {sum(parts)}"
+            )
+        return stacked, outputs, parts
 
     def rate_factor(self, rows: int, columns: int) -> float:
         if self.adjust_lr_fn == "match_rms_adamw":
@@ -683,15 +698,22 @@ class Muon(MuonMomentum):
 
     def orthogonalized(self, direction: Values) -> Any:
         """The reference for the iteration, in float64: what `lr` multiplies."""
-        count, rows, columns = self.as_matrices(direction.shape)
-        x = direction.reshape(count, rows, columns).astype(np.float64)
+        stacked, outputs, parts = self.as_matrices(direction.shape)
+        by_rows = np.moveaxis(direction.astype(np.float64), stacked + outputs, stacked)
+        fused = by_rows.reshape(math.prod(direction.shape[:stacked]), sum(parts), -1)
+        apart = map(self._iterated, np.split(fused, np.cumsum(parts[:-1], dtype=int), axis=1))
+        joined = np.concatenate([*apart], axis=1).reshape(by_rows.shape)
+        return np.moveaxis(joined, stacked, stacked + outputs)
+
+    def _iterated(self, x: Any) -> Any:
+        _, rows, columns = x.shape
         x = x.mT if rows > columns else x
         x = x / np.maximum(np.linalg.matrix_norm(x, keepdims=True), self.eps or 1e-300)
         for a, b, c in self.triples:
             gram = x @ x.mT
             x = a * x + (b * gram + c * gram @ gram) @ x
         x = x.mT if rows > columns else x
-        return self.rate_factor(rows, columns) * x.reshape(direction.shape)
+        return self.rate_factor(rows, columns) * x
 
 
 ALL_RULES: list[type[Rule]] = [

@@ -1,5 +1,6 @@
 """Each rank's checks of Muon. The reference is NumPy on whole tensors in one process."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -8,9 +9,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 from gpuopt.integrations.transformers import use_gpuopt
 from gpuopt.optim import Muon, muon_groups
@@ -29,12 +33,13 @@ from tests.support import ranks
 from tests.support.runs import params_of, randn, raw, snapshot
 
 SETTINGS = {"lr": 0.05, "max_grad_norm": 0.1}
+MASTERS = {"master_weights": True, "state_dtype": "float32"}
 in_fp32 = mock.patch.object(iteration, "dtype_for", lambda device, arithmetic: arithmetic)
 small_waves = mock.patch.multiple(stepping, CPU_WAVE=1024, GPU_WAVE=1024)
 
 
 def assert_follows_one_process(optimizer, make_grads, tolerance=1e-5):
-    keys = ("algorithm", "matrices")
+    keys = ("algorithm", "matrices", "split", "transposed")
     groups = [
         {key: g[key] for key in keys if key in g}
         | {"params": [whole(p).float() + 0 for p in g["params"]]}
@@ -67,7 +72,7 @@ def fsdp2_with_uneven_and_empty_shards(device, folder):
     offload = CPUOffloadPolicy(pin_memory=device == "cuda")
     check_model(device, lambda model: shard(model, offload_policy=offload))
     with small_waves:
-        check_model(device, shard, torch.bfloat16, master_weights=True, state_dtype="float32")
+        check_model(device, shard, torch.bfloat16, **MASTERS)
     if device == "cpu":
         check_model(device, shard, backend="numpy")
 
@@ -167,13 +172,55 @@ def hsdp_keeps_replicas_identical(device, folder):
 
 
 @in_fp32
-def experts_on_two_axes_work_but_not_a_matrix_cut_twice(device, folder):
+def experts_on_two_axes(device, folder):
     experts = [spread(grid(device), device, (3, 6, 8), Shard(1), Shard(0))]
     assert_follows_one_process(Muon(experts, **SETTINGS, matrices="stacked"), random_grads(experts))
-    matrix = [spread(grid(device), device, (8, 8), Shard(0), Shard(1))]
-    random_grads(matrix)(0)
-    with pytest.raises(ValueError, match=r"parameter 0 of group 0 has placements.*one plain Shard"):
-        Muon(matrix).step()
+
+
+@in_fp32
+@small_waves
+def matrices_cut_along_two_axes(device, folder):
+    strided = _StridedShard(0, split_factor=2)
+    cuts = [(Shard(0), Shard(1)), (Shard(1), Shard(0)), (Shard(0), Shard(0)), (strided, Shard(0))]
+    for keywords in ({}, {"split": (7, 2, 3)}, {"split": (5, 5), "transposed": True}):
+        shapes = [(12, 10)] * 3 + ([] if keywords else [(1, 9), (20, 64)])
+        params = [
+            spread(grid(device), device, shape, *cut)
+            for cut in [*cuts, (strided, Replicate())]
+            for shape in shapes
+            if shape[0] > 1 or strided not in cut
+        ]
+        assert_follows_one_process(Muon(params, **SETTINGS, **keywords), random_grads(params))
+
+
+@in_fp32
+def fsdp2_over_tensor_parallelism(device, folder):
+    mesh = init_device_mesh(device, (2, 2), mesh_dim_names=("dp", "tp"))
+
+    def shard(model):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        return fully_shard(parallelize_module(model, mesh["tp"], plan), mesh=mesh["dp"])
+
+    for dtype, options in [(torch.float32, {}), (torch.bfloat16, MASTERS)]:
+        model = shard(network(device, dtype))
+        optimizer = Muon(muon_groups(model, head=()), **SETTINGS, **options, clip_group="world")
+        make_grads = functools.partial(backward, model, device, seed=mesh["dp"].get_local_rank())
+        assert_follows_one_process(optimizer, make_grads, 2e-4)
+
+
+@in_fp32
+@small_waves
+def fused_and_transposed_weights(device, folder):
+    for keywords, shape in [
+        ({"split": (8, 2, 3)}, (13, 32)),
+        ({"split": (32, 32, 32), "transposed": True}, (5, 96)),
+        ({"split": (3, 3), "matrices": "stacked"}, (5, 6, 32)),
+        ({"split": (1, 7), "matrices": "flattened", "transposed": True}, (5, 8, 2, 2)),
+    ]:
+        params = [spread(line(device), device, shape, Shard(dim)) for dim in range(len(shape))]
+        assert_follows_one_process(Muon(params, **SETTINGS, **keywords), random_grads(params))
+        narrow = Muon(params[:1], **SETTINGS, **keywords, state_dtype="8bit")
+        assert_follows_one_process(narrow, random_grads(params[:1]), 6e-3)
 
 
 def checkpoints_reshard(device, folder):
@@ -227,6 +274,7 @@ ON_A_LINE = [
     fsdp2_with_uneven_and_empty_shards,
     stacks_and_convolutions_cut_along_any_dimension,
     each_matrix_is_iterated_whole_and_once,
+    fused_and_transposed_weights,
 ]
 CHECKS = {
     2: [
@@ -240,7 +288,9 @@ CHECKS = {
     4: [
         *ON_A_LINE,
         hsdp_keeps_replicas_identical,
-        experts_on_two_axes_work_but_not_a_matrix_cut_twice,
+        experts_on_two_axes,
+        matrices_cut_along_two_axes,
+        fsdp2_over_tensor_parallelism,
         checkpoints_reshard,
     ],
 }

@@ -12,6 +12,7 @@ from gpuopt.dispatch.request import Request
 from gpuopt.errors import Naming
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
+from gpuopt.optim.groups import MATRIX_KEYS
 from gpuopt.optim.muon.grouping import muon_groups
 from gpuopt.optim.muon.stepping import MatrixStepper, Workspaces
 from gpuopt.options import Options, TorchKeywords
@@ -35,6 +36,7 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     """torch.optim.Muon. A group with `"algorithm": "adamw"` takes AdamW, under the same clip.
 
     `matrices` says whether tensors of three or more dimensions are "flattened" or "stacked".
+    `split` lists the parts of a fused weight, and `transposed` says that its inputs come first.
     `fused=True` has GradScaler leave unscaling and skipping to the kernels, as for AdamW.
     """
 
@@ -53,13 +55,15 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         adjust_lr_fn: str | None = None,
         *,
         matrices: Literal["flattened", "stacked"] | None = None,
+        split: Sequence[int] | None = None,
+        transposed: bool | None = None,
         fused: bool | None = None,
         cautious_weight_decay: bool = False,
         **options: Unpack[TorchKeywords],
     ) -> None:
         defaults = groups.named_arguments(locals())
-        for key in ("matrices", "fused"):
-            # Loaders look for every key of a group, and torch has neither.
+        for key in (*MATRIX_KEYS, "fused"):
+            # Loaders look for every key of a group, and torch has none of these.
             if defaults[key] is None:
                 del defaults[key]
         super().__init__(params, defaults, **options)

@@ -1,116 +1,135 @@
-"""Finds the matrices in a parameter's memory, and how ranks have cut them."""
+"""Finds the matrices in a parameter's memory."""
 
+import itertools
 import math
-from typing import Any, NamedTuple
-
-import torch.distributed as dist
+from typing import NamedTuple
 
 from gpuopt import rules
+from gpuopt.arrays import Shape
 from gpuopt.errors import ArrayValueError
 from gpuopt.optim.muon.iteration import Recipe
+from gpuopt.optim.muon.shards import Cut, cut_of
 from gpuopt.spec import formats
 from gpuopt.state.parameter import Parameter
 
 
-class Cut(NamedTuple):
-    """Each rank of `group` holds some rows of a matrix, or some columns."""
+class Scattering(NamedTuple):
+    """How a weight lies that must be put together into matrices. Stacked dimensions aside."""
 
-    group: Any
-    of_rows: bool
-    extents: tuple[int, ...]  # By rank.
+    shape: Shape
+    order: Shape  # In memory.
+    outputs: int  # The dimension that has the matrices' rows.
+    cut: Cut
 
 
 class Stack(NamedTuple):
-    """Matrices that follow one another in a parameter's memory."""
+    """Weights that follow one another in memory. Each has a matrix for each recipe."""
 
     position: int
     first: int
     length: int
-    recipe: Recipe
-    cut: Cut | None
+    recipes: tuple[Recipe, ...]
+    scattering: Scattering | None
+
+    @property
+    def weight_size(self) -> int:
+        return sum(recipe.rows * recipe.columns for recipe in self.recipes)
 
     @property
     def size(self) -> int:
-        return self.length * self.recipe.rows * self.recipe.columns
+        return self.length * self.weight_size
 
-    def matrix_size_on(self, rank: int) -> int:
-        rows, columns = self.recipe.rows, self.recipe.columns
-        if self.cut is None:
-            return rows * columns
-        return self.cut.extents[rank] * (columns if self.cut.of_rows else rows)
+    def weight_size_on(self, rank: int) -> int:
+        return (
+            math.prod(self.scattering.cut.shape_on(rank)) if self.scattering else self.weight_size
+        )
 
     def size_on(self, rank: int) -> int:
-        return self.length * self.matrix_size_on(rank)
+        return self.length * self.weight_size_on(rank)
 
 
-def _cut_of(param: Parameter, first_dim: int, columns: int) -> Cut | None:
-    """Dimensions before `first_dim` only stack matrices, so a cut there leaves them whole."""
-    if param.local is param.array:
-        return None
-    from torch.distributed.tensor import Shard
-
-    mesh, placements, ndim = param.array.device_mesh, param.array.placements, len(param.shape)
-    cuts = [
-        (axis, placement)
-        for axis, placement in enumerate(placements)
-        if mesh.size(axis) > 1
-        and not placement.is_replicate()
-        and placement.dim % ndim >= first_dim
-    ]
-    if not cuts:
-        return None
-    axis, placement = cuts[0]
-    if len(cuts) > 1 or type(placement) is not Shard:
-        raise ArrayValueError(
-            f"an array has placements {placements}, but Muon takes a matrix with at most one "
-            "plain Shard: put it in a group with algorithm='adamw'"
-        )
-    dim, group = placement.dim % ndim, mesh.get_group(axis)
-    whole, ranks = param.shape[dim], mesh.size(axis)
-    most = -(-whole // ranks)
-    extents = [min(most, max(0, whole - rank * most)) for rank in range(ranks)]
-    in_order = param.array.is_contiguous() and param.order == tuple(range(ndim))
-    if not in_order or param.view.shape[dim] != extents[dist.get_rank(group)]:
-        raise ArrayValueError(
-            "an array has shards that are not contiguous, or not cut as torch.chunk cuts, so Muon "
-            "cannot put them together"
-        )
-    unit = 1 if dim == first_dim else columns // whole
-    return Cut(group, dim == first_dim, tuple(extent * unit for extent in extents))
-
-
-def _lies_transposed(param: Parameter, first_dim: int) -> bool:
-    """The order among the columns, or among the matrices, changes nothing."""
-    roles = [
-        "stack" if dim < first_dim else "rows" if dim == first_dim else "columns"
-        for dim in param.order
-        if param.view.shape[dim] != 1
-    ]
-    for order in (["stack", "rows", "columns"], ["stack", "columns", "rows"]):
-        if roles == sorted(roles, key=order.index):
-            return order[1] == "columns"
-    raise ArrayValueError("an array has its matrices interleaved in memory: make it contiguous")
+def _order_within(param: Parameter, first_dim: int) -> Shape:
+    """The memory order of one weight's dimensions. That among the weights changes nothing."""
+    is_stacked = [dim < first_dim for dim in param.order if param.view.shape[dim] != 1]
+    if is_stacked != sorted(is_stacked, reverse=True):
+        raise ArrayValueError("an array has its matrices interleaved in memory: make it contiguous")
+    return tuple(dim - first_dim for dim in param.order if dim >= first_dim)
 
 
 def stacks_of(position: int, param: Parameter, limit: int) -> list[Stack]:
-    """This rank's matrices, in stacks of at most `limit` elements, or else of one matrix."""
+    """This rank's weights, in stacks of at most `limit` elements, or else of one weight."""
     rule = param.rule
     assert isinstance(rule, rules.Muon)
-    _, rows, columns = rule.as_matrices(param.shape)
+    first_dim, outputs, parts = rule.as_matrices(param.shape)
     if len(param.view.shape) != len(param.shape) or not all(param.shape):
         return []  # Outside its mesh, or empty.
-    first_dim = len(param.shape) - 2 if rule.matrices == "stacked" else 0
-    cut, factor = _cut_of(param, first_dim, columns), rule.rate_factor(rows, columns)
-    if not cut and _lies_transposed(param, first_dim):
-        rows, columns = columns, rows
-    recipe = Recipe(rows, columns, rule.triples, rule.eps, factor)
-    count, most = math.prod(param.view.shape[:first_dim]), max(1, limit // (rows * columns))
+    shape, count = param.shape[first_dim:], math.prod(param.view.shape[:first_dim])
+    columns = math.prod(shape) // shape[outputs]
+    recipes = tuple(
+        Recipe(rows, columns, rule.triples, rule.eps, rule.rate_factor(rows, columns))
+        for rows in parts
+    )
+    cut, order = cut_of(param, first_dim), _order_within(param, first_dim)
+    spanned, scattering = [dim for dim in order if shape[dim] != 1], None
+    if not cut and outputs not in spanned[1:] and len(set(parts)) == 1:
+        count, recipes = count * len(parts), recipes[:1]
+    elif not cut and outputs not in spanned[:-1] and len(parts) == 1:
+        recipes = (recipes[0]._replace(rows=columns, columns=parts[0]),)
+    else:
+        scattering = Scattering(shape, order, outputs, cut or Cut.whole(shape))
+    one = Stack(position, 0, 1, recipes, scattering)
+    most = max(1, limit // one.size)
     if param.format.state == formats.EIGHT_BIT:  # A stack must begin with a block.
-        one = Stack(position, 0, 1, recipe, cut)
-        sizes = [one.size_on(rank) for rank in range(len(cut.extents) if cut else 1)]
+        sizes = map(one.size_on, range(len(cut.runs) if cut else 1))
         unit = formats.SCALE_BLOCK // math.gcd(formats.SCALE_BLOCK, *sizes)
         most = max(unit, most - most % unit)
-    return [
-        Stack(position, first, min(most, count - first), recipe, cut)
-        for first in range(0, count, most)
+    return [one._replace(first=k, length=min(most, count - k)) for k in range(0, count, most)]
+
+
+class Box(NamedTuple):
+    """Some elements of a flat array, as the arguments of `as_strided`."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+def _box(length: int, whole: Shape, order: Shape, start: int, spans: list[range]) -> Box:
+    """Of `length` weights that follow one another from `start`."""
+    strides = [
+        math.prod(whole[d] for d in order[order.index(dim) + 1 :]) for dim in range(len(whole))
     ]
+    start += sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
+    return Box((length, *map(len, spans)), (math.prod(whole), *strides), start)
+
+
+def boxes_of(stack: Stack, rank: int, shard_at: int, parts_at: list[int]) -> list[tuple[Box, Box]]:
+    """Pairs of the same elements: in a rank's shard of the stack, and in its parts' matrices."""
+    assert stack.scattering
+    shape, order, outputs, cut = stack.scattering
+    by_rows = outputs, *(dim for dim in range(len(shape)) if dim != outputs)
+    bounds = itertools.pairwise(itertools.accumulate((r.rows for r in stack.recipes), initial=0))
+    pairs = []
+    for (low, high), part_at in zip(bounds, parts_at, strict=True):
+        spans = [
+            _shared_spans(runs, range(low, high) if dim == outputs else range(shape[dim]))
+            for dim, runs in enumerate(cut.runs[rank])
+        ]
+        part = (*shape[:outputs], high - low, *shape[outputs + 1 :])
+        for corner in itertools.product(*spans):
+            in_shard, in_part = map(list, zip(*corner, strict=True))
+            shard = _box(stack.length, cut.shape_on(rank), order, shard_at, in_shard)
+            pairs.append((shard, _box(stack.length, part, by_rows, part_at, in_part)))
+    return pairs
+
+
+def _shared_spans(runs: tuple[range, ...], part: range) -> list[tuple[range, range]]:
+    """Where the indices that both have lie in the shard, and in the part."""
+    spans, held = [], 0
+    for run in runs:
+        low, high = max(run.start, part.start), min(run.stop, part.stop)
+        if low < high:
+            at = held + low - run.start
+            spans.append((range(at, at + high - low), range(low - part.start, high - part.start)))
+        held += len(run)
+    return spans

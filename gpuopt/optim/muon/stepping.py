@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gpuopt import arrays, rules
@@ -12,9 +11,9 @@ from gpuopt.arrays import CPU, Device
 from gpuopt.arrays.torch import GPU_KIND
 from gpuopt.dispatch.request import Request, Wave
 from gpuopt.errors import Naming
-from gpuopt.optim.distributed import check_ranks_agree, meeting_device
+from gpuopt.optim.distributed import check_ranks_agree
 from gpuopt.optim.groups import given_name
-from gpuopt.optim.muon import iteration, waves
+from gpuopt.optim.muon import iteration, shards, waves
 from gpuopt.optim.muon.exchange import Exchange
 from gpuopt.optim.muon.grouping import PATH_ATTRIBUTE
 from gpuopt.optim.muon.matrices import Stack, stacks_of
@@ -31,7 +30,8 @@ class _Venue(NamedTuple):
     device: Device
     torch_device: torch.device
     arithmetic: torch.dtype
-    group: Any  # The process group over which they are cut, if they are.
+    # If they need an exchange: the process groups, if any, over which they are cut.
+    groups: tuple[Any, ...] | None
 
     @property
     def limit(self) -> int:
@@ -44,15 +44,14 @@ class _Layout:
     def __init__(self, venue: _Venue, owned: list[list[Stack]], idle: Collection[int]) -> None:
         """The parameters at the positions `idle` have no gradient on this rank."""
         self.venue = venue
-        me = dist.get_rank(venue.group) if venue.group else 0
-        self._exchange = Exchange(venue.group, owned) if venue.group else None
-        self._meets_on = meeting_device(venue.group) if venue.group else None
-        self._batches = waves.batches_of(owned[me])
+        me = shards.own_rank(venue.groups or ())
+        self._batches, parts_at = waves.batches_of(owned[me])
+        self._exchange = None if venue.groups is None else Exchange(venue.groups, owned, parts_at)
         self._owned = sum(stack.size for stack in owned[me])
         pieces, self._held = [], 0
         self._gaps: list[slice] = []
         for stack in (stack for stacks in owned for stack in stacks):
-            first, size = stack.first * stack.matrix_size_on(me), stack.size_on(me)
+            first, size = stack.first * stack.weight_size_on(me), stack.size_on(me)
             if stack.position in idle:
                 self._gaps.append(slice(self._held, self._held + size))
             elif size:
@@ -72,30 +71,31 @@ class _Layout:
             (max([iteration.REHEARSAL_ELEMENTS, *spare]), narrow),
             (max((count * (r.rows + 1) for r, count in counts), default=0), wide),
         ]
-        in_transit = [(self._held, wide), (self._owned, wide)] if self._exchange else []
-        regions = {self.venue.device: own + in_transit}
-        if self._meets_on not in (None, self.venue.torch_device.type):  # Offloaded weights.
-            on_gpu = self._meets_on == "cuda"
-            regions[Device(GPU_KIND, torch.cuda.current_device()) if on_gpu else CPU] = in_transit
+        in_transit = self._exchange.sizes if self._exchange else []
+        regions = {self.venue.device: own + [(size, wide) for size in in_transit]}
+        meetings = self._exchange.meeting_devices if self._exchange else set()
+        for elsewhere in meetings - {None, self.venue.torch_device.type}:  # Offloaded weights.
+            device = Device(GPU_KIND, torch.cuda.current_device()) if elsewhere == "cuda" else CPU
+            regions[device] = [(max(in_transit), wide)] * 2
         return regions
 
     def in_workspace(self, regions: Sequence[Tensor], staging: Sequence[Tensor] = ()) -> Wave:
         directions, results, spare, norms, *in_transit = regions
         exchange = self._exchange
-        shards, received = in_transit if exchange else (directions, results)
+        emitted = in_transit[0] if exchange else directions
 
         def transform() -> None:
             for gap in self._gaps:
-                shards[gap].zero_()
+                emitted[gap].zero_()
             if exchange:
-                exchange.gather(shards, received, directions, staging)
+                exchange.gather(in_transit, directions, staging)
             for recipe, span in self._batches:
                 iteration.iterate(recipe, directions[span], results[span], spare, norms)
             if exchange:
-                exchange.scatter(results, received, shards, staging)
+                exchange.scatter(results, in_transit, staging)
 
-        absorbed = shards if exchange else results
-        return Wave(self.venue.device, self._pieces, shards, absorbed, transform)
+        absorbed = emitted if exchange else results
+        return Wave(self.venue.device, self._pieces, emitted, absorbed, transform)
 
 
 def _padded_bytes(regions: Sequence[tuple[int, torch.dtype]]) -> list[int]:
@@ -116,7 +116,15 @@ def _fingerprint(request: Request) -> list[Any]:
     """All that the waves depend on."""
     of_rules = [
         isinstance(rule := group.rule, rules.Muon)
-        and (rule.triples, rule.eps, rule.adjust_lr_fn, rule.matrices, group.state_dtype)
+        and (
+            rule.triples,
+            rule.eps,
+            rule.adjust_lr_fn,
+            rule.matrices,
+            group.state_dtype,
+            rule.split,
+            rule.transposed,
+        )
         for group in request.groups
     ]
     found: list[Any] = [of_rules, request.group_of]
@@ -181,13 +189,14 @@ class MatrixStepper:
             for k in (stack.position for stack in stacks)
         ]
         matrices = [
-            (name, stack.first, stack.length, *stack.recipe[:2])
+            (name, stack.first, stack.length, [recipe[:2] for recipe in stack.recipes])
             for name, stack in zip(names, stacks, strict=True)
         ]
         if self._agreed.get(venue) != matrices:
-            check_ranks_agree(
-                venue.group, matrices, venue.torch_device, "Muon different sharded matrices"
-            )
+            for group in venue.groups or ():
+                check_ranks_agree(
+                    group, matrices, venue.torch_device, "Muon different sharded matrices"
+                )
             self._agreed[venue] = matrices
 
     def _plan(self, request: Request) -> list[_Layout]:
@@ -206,14 +215,14 @@ class MatrixStepper:
             with Naming(param.name):
                 stacks = stacks_of(position, param, venue.limit)
             for stack in stacks:
-                if stack.cut or position not in idle:
-                    group = stack.cut.group if stack.cut else None
-                    by_venue.setdefault(venue._replace(group=group), []).append(stack)
+                groups = stack.scattering.cut.groups if stack.scattering else None
+                if groups or position not in idle:
+                    by_venue.setdefault(venue._replace(groups=groups), []).append(stack)
         planned = []
         for venue, stacks in by_venue.items():
-            if venue.group:
+            if venue.groups:
                 self._check_agreement(venue, stacks, request)
-            ranks = dist.get_world_size(venue.group) if venue.group else 1
+            ranks = len(shards.ranks_of(venue.groups or ()))
             planned += [
                 _Layout(venue, owned, idle) for owned in waves.deal(stacks, ranks, venue.limit)
             ]

@@ -14,7 +14,7 @@ def deal(stacks: Sequence[Stack], ranks: int, limit: int) -> Iterator[list[list[
     """
     owned: list[list[Stack]] = [[] for _ in range(ranks)]
     loads, sent = [0] * ranks, 0
-    for stack in sorted(stacks, key=lambda s: (-s.recipe.rows * s.recipe.columns, s.recipe)):
+    for stack in sorted(stacks, key=lambda stack: (-stack.weight_size, stack.recipes)):
         owner = loads.index(min(loads))
         # The first rank's shards are the largest, and with few rows it may hold them all.
         shard = stack.size_on(0)
@@ -29,11 +29,18 @@ def deal(stacks: Sequence[Stack], ranks: int, limit: int) -> Iterator[list[list[
         yield owned
 
 
-def batches_of(stacks: Sequence[Stack]) -> list[tuple[Recipe, slice]]:
-    """Each recipe of one owner's matrices, and the elements that they take of the workspace."""
-    batches, start = [], 0
-    for recipe, alike in itertools.groupby(stacks, key=lambda stack: stack.recipe):
-        end = start + sum(stack.size for stack in alike)
-        batches.append((recipe, slice(start, end)))
+def batches_of(stacks: Sequence[Stack]) -> tuple[list[tuple[Recipe, slice]], list[list[int]]]:
+    """One owner's workspace: the elements of each recipe, and where each stack's parts start.
+
+    Stacks of one recipe each keep the order that `deal` gave them.
+    """
+    parts = [(r, k, j) for k, stack in enumerate(stacks) for j, r in enumerate(stack.recipes)]
+    parts.sort(key=lambda part: (-part[0].rows * part[0].columns, part[0]))
+    batches, parts_at, end = [], [[0] * len(stack.recipes) for stack in stacks], 0
+    for recipe, alike in itertools.groupby(parts, key=lambda part: part[0]):
         start = end
-    return batches
+        for _, k, j in alike:
+            parts_at[k][j] = end
+            end += stacks[k].length * recipe.rows * recipe.columns
+        batches.append((recipe, slice(start, end)))
+    return batches, parts_at
