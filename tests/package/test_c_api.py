@@ -14,6 +14,7 @@ import gpuopt
 pytestmark = [pytest.mark.package, pytest.mark.xdist_group("c")]
 
 SOURCE = Path(__file__).resolve().parents[2]
+IN_C = {rule.__name__ for rule in gpuopt.rules.RULES} - {"SparseAdam"}
 
 
 def call(*command):
@@ -70,7 +71,7 @@ def test_the_default_rules_are_pythons(cpu_build):
     prefix, program = cpu_build.parent / "prefix", cpu_build / "defaults"
     checks = []
     for name in gpuopt.rules.__all__:
-        if name in ("Rule", "SparseAdam", "Muon", "Lamb"):
+        if name not in IN_C:
             continue
         numbers = vars(getattr(gpuopt.rules, name)())
         numbers |= zip(("beta1", "beta2"), numbers.pop("betas", ()), strict=False)
@@ -107,9 +108,7 @@ static int step(gpuopt_rule_kind kind) {
 
 def test_each_kind_steps_as_in_python(cpu_build):
     prefix, program = cpu_build.parent / "prefix", cpu_build / "kinds"
-    names = [
-        name for name in gpuopt.rules.__all__ if name not in ("Rule", "SparseAdam", "Muon", "Lamb")
-    ]
+    names = [name for name in gpuopt.rules.__all__ if name in IN_C]
     steps = " || ".join(f"step(GPUOPT_{name.upper()})" for name in names)
     source = program.with_suffix(".c")
     source.write_text(f"{TEN_STEPS}int main(void) {{ return {steps}; }}")
