@@ -32,7 +32,7 @@ def for_muon(model, **keywords):
 
 def test_the_demos_gpt():
     layers = ("qkv", "out", "mlp.1", "mlp.3")
-    assert [*for_muon(GPT())] == [f"blocks.{k}.{name}.weight" for k in range(3) for name in layers]
+    assert {*for_muon(GPT())} == {f"blocks.{k}.{name}.weight" for k in range(3) for name in layers}
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -128,7 +128,7 @@ def test_trainer_trains_and_resumes_to_the_bit(tmp_path, request):
     whole = trained(tmp_path)
     keys = ("algorithm", "weight_decay", "betas", "eps")
     assert [tuple(map(group.get, keys)) for group in whole.optimizer.param_groups] == [
-        (None, 0.3, None, 1e-7),
+        *[(None, 0.3, None, 1e-7)] * 2,
         ("adamw", 0.3, (0.7, 0.8), 1e-4),
         ("adamw", 0.0, (0.7, 0.8), 1e-4),
     ]

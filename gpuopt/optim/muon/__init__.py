@@ -5,7 +5,7 @@ from typing import Any, Literal, Unpack
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, StateDict
 
 from gpuopt import rules
 from gpuopt.dispatch.request import Request
@@ -13,9 +13,9 @@ from gpuopt.errors import Naming
 from gpuopt.optim import groups
 from gpuopt.optim.base import FusedOptimizer
 from gpuopt.optim.groups import MATRIX_KEYS
-from gpuopt.optim.muon.grouping import muon_groups
+from gpuopt.optim.muon.grouping import former, muon_groups
 from gpuopt.optim.muon.stepping import MatrixStepper, Workspaces
-from gpuopt.options import Options, TorchKeywords
+from gpuopt.options import FORMAT_KEYS, Options, TorchKeywords
 from gpuopt.state.parameter import Group
 
 __all__ = ["Muon", "muon_groups"]
@@ -76,6 +76,26 @@ class Muon(FusedOptimizer, torch.optim.Muon):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._cycled.clear()
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """A checkpoint with the groups of an earlier `muon_groups` brings those with it."""
+        own = self.param_groups
+        try:
+            with self.register_load_state_dict_pre_hook(lambda _, saved: self._regroup_for(saved)):
+                super().load_state_dict(state_dict)
+        except BaseException:
+            self.param_groups = own
+            raise
+
+    def _regroup_for(self, state_dict: StateDict) -> None:
+        own = self._reconciled_groups()
+        if regrouped := former.groups_to_load(own, state_dict["param_groups"]):
+            formats = {
+                p: {k: g[k] for k in FORMAT_KEYS if k in g} for g in own for p in g["params"]
+            }
+            self.param_groups = []
+            for group in regrouped:
+                self.add_param_group(formats[group["params"][0]] | group)
 
     def _complete(self, request: Request, kept: dict[str, Any]) -> None:
         request.waves_of = kept.setdefault("matrices", MatrixStepper(self._workspaces)).waves_of
