@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -229,7 +230,12 @@ class TorchLibrary(Library):
         # what is shared.
         is_foreign = not storage.resizable() or (array.is_cpu and storage.is_shared())
         is_foreign = is_foreign and not pinned.holds(array.data_ptr())
-        is_alone = torch._C._storage_Use_Count(storage._cdata) == 2  # Ours counts too.
+        unshared = torch.empty(0, device="cpu")
+        probe = unshared.untyped_storage()
+        counts = (
+            (torch._C._storage_Use_Count(s._cdata), sys.getrefcount(s)) for s in (storage, probe)
+        )
+        is_alone = len(set(counts)) == 1
         return is_alone and not is_foreign and not array.is_inference()
 
     def threads(self) -> int:

@@ -187,9 +187,9 @@ class FusedOptimizer(torch.optim.Optimizer):
         return self._in_backward.accumulating(enabled)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        super().zero_grad(set_to_none)
         if self.options.step_in_backward:
-            self._in_backward.follow()
+            self._in_backward.before_zero_grad()
+        super().zero_grad(set_to_none)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -220,9 +220,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._whole_step.check(self.param_groups)
             request.shared_norm = self._shared_norms.get(params, self.options.clip_group)
         self._dispatch(request, self._dispatcher, self._kept)
-        if self.options.step_in_backward:  # No hook has seen these gradients.
-            for param in params:
-                param.grad = None
+        if self.options.step_in_backward:
+            self._in_backward.serve_unseen(params)
 
     def _groups_for_a_step(self) -> list[Group]:
         if self._inheritance.new_groups or self._inheritance.was_loaded:
@@ -322,6 +321,8 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _finish_state_dict(self, state_dict: StateDict) -> None:
         checkpoints.finish(self.rule_type, self.param_groups, self.defaults, state_dict)
+        if self.options.state_device:
+            checkpoints.gather_on_host(state_dict["state"])
         graphs.copy_tensor_numbers(state_dict["param_groups"])
 
     def export_state_dict(self) -> StateDict:

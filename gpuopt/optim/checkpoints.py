@@ -15,7 +15,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
-from gpuopt import rules
+from gpuopt import arrays, rules
 from gpuopt.optim import groups
 from gpuopt.optim.coded_entry import CodedEntry
 from gpuopt.optim.groups import MATRIX_KEYS, flags_torch_lacks
@@ -65,6 +65,19 @@ def finish(
     for (index, group), entry in zip(counted.items(), on_host, strict=True):
         count = 1 if isinstance(entry.get("step"), FakeTensor) else float(entry.get("step", 1))
         state[index] = _without_needless_count(state[index], count, group)
+
+
+def gather_on_host(state: dict[Any, Any]) -> None:
+    """Copies Adafactor's factors beside the other arrays: DCP loads a full dict to one device."""
+    entries = {index: entry for index, entry in state.items() if isinstance(entry, dict)}
+    places = [(i, k) for i, e in entries.items() for k, x in e.items() if getattr(x, "ndim", 0)]
+    tensors = {place: x for place in places if torch.is_tensor(x := state[place[0]][place[1]])}
+    if any(x.is_cpu for x in tensors.values()):
+        for (index, key), x in tensors.items():
+            if x.is_cuda:
+                library = arrays.library_of(x)
+                moved = library.spread_like(library.local(x).cpu(), x, tuple(x.shape))
+                state[index] = state[index] | {key: moved}
 
 
 def _is_on_a_gpu(count: Any) -> bool:

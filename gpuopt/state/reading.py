@@ -42,6 +42,8 @@ def checked_part(
         if getattr(value, "is_sparse", False):  # torch's SGD keeps sparse momentum.
             value = value.to_dense()
         local = param.local_part(value, dims)
+        if arrays.library_of(local).is_fake(local) and not param.library.is_fake(param.local):
+            raise ArrayTypeError("an array is fake, and has no values to read")
         view = arrays.library_of(local).view(local)
         if as_bytes and view.dtype in ("float64", *formats.FLOAT32_MATH):
             local = _bytes_after_a_cast(arrays.to_numpy(local))

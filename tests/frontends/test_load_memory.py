@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.profiler import profile
 
 import gpuopt
@@ -70,6 +71,10 @@ HOLDERS = {
     "the state": (lambda o: o.state, lambda held: next(iter(held.values()))["exp_avg"]),
     "a tensor": (lambda o: o.state[params_of(o)[0]]["exp_avg"], lambda held: held),
     "a view": (lambda o: o.state[params_of(o)[0]]["exp_avg"].detach(), lambda held: held),
+    "a storage": (
+        lambda o: o.state[params_of(o)[0]]["exp_avg"].untyped_storage(),
+        lambda held: torch.empty(0).set_(held),
+    ),
     "NumPy": (lambda o: np.from_dlpack(o.state[params_of(o)[0]]["exp_avg"]), torch.from_numpy),
 }
 
@@ -83,10 +88,11 @@ def test_a_load_leaves_alone_what_the_user_still_holds(holder):
     assert raw(read(held)) == before != snapshot(loader)[0]["exp_avg"]
 
 
-def test_a_fault_in_the_last_entry_leaves_the_first_as_it_was():
+@pytest.mark.parametrize("bad", [torch.zeros(8), FakeTensorMode().from_tensor(torch.zeros(7))])
+def test_a_fault_in_the_last_entry_leaves_the_first_as_it_was(bad):
     saved, loader = stepped(steps=3).state_dict(), stepped()
-    saved["state"][1]["exp_avg_sq"], before = torch.zeros(8), snapshot(loader)
-    with pytest.raises(ValueError, match="exp_avg_sq"):
+    saved["state"][1]["exp_avg_sq"], before = bad, snapshot(loader)
+    with pytest.raises((TypeError, ValueError), match="exp_avg_sq"):
         loader.load_state_dict(saved)
     assert snapshot(loader) == before
 

@@ -20,6 +20,8 @@ def one_rank():
         sharded_memory.fsdp2_gets_the_bits_of_an_ordinary_step,
         sharded_memory.fsdp2_accumulates_and_runs_a_layer_twice,
         sharded_memory.a_distributed_checkpoint_resumes_to_the_bit,
+        sharded_memory.offloaded_gradients_have_arrived,
+        sharded_memory.a_full_checkpoint_loads_beside_factors,
     ],
     ids=lambda check: check.__name__,
 )

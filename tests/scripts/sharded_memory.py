@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
@@ -109,6 +109,30 @@ def a_distributed_checkpoint_resumes_to_the_bit(device, folder):
     assert [x.to_local().data_ptr() for x in entry.values() if x.ndim] == addresses
 
 
+@small_buckets
+def offloaded_gradients_have_arrived(device, folder):
+    def trained(**options):
+        model = network(device)
+        for module in (model[0], model[2], model):
+            fully_shard(
+                module, mesh=line(device), offload_policy=CPUOffloadPolicy(device == "cuda")
+            )
+        return train(model, AdamW(model.parameters(), **options), device)
+
+    assert trained(step_in_backward=True) == trained()
+
+
+def a_full_checkpoint_loads_beside_factors(device, folder):
+    saver, loader = (
+        sharded(device, "Adafactor", master_weights=True, **SMALLEST) for _ in range(2)
+    )
+    train(*saver, device)
+    full = StateDictOptions(full_state_dict=True)
+    weights, state = get_state_dict(*saver, options=full)
+    set_state_dict(*loader, model_state_dict=weights, optim_state_dict=state, options=full)
+    assert train(*loader, device, [3]) == train(*saver, device, [3])
+
+
 def gradients_that_are_averaged_later_are_refused(device, folder):
     def check(model, optimizer, cause):
         before = [raw(p) for p in model.parameters()]
@@ -135,6 +159,8 @@ CHECKS = {
         fsdp2_accumulates_and_runs_a_layer_twice,
         tensor_parallelism_leaves_plain_tensors_to_the_step,
         a_distributed_checkpoint_resumes_to_the_bit,
+        offloaded_gradients_have_arrived,
+        a_full_checkpoint_loads_beside_factors,
         gradients_that_are_averaged_later_are_refused,
     ]
 }

@@ -1,5 +1,6 @@
 """`step_in_backward`: the bits of an ordinary step, gradients freed early, and what it refuses."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -293,6 +294,10 @@ def test_clipping_by_hand_raises_where_it_would_do_nothing(clip):
     model, optimizer = make(step_in_backward=True)
     model(0).backward()
     assert_refused(optimizer, lambda: clip(model.parameters(), 1.0), "cannot be clipped")
+    assert_refused(optimizer, lambda: clip(model.layers[1].bias, 1.0), "cannot be clipped")
+    with pytest.raises(RuntimeError, match="cannot be clipped"):
+        nn.utils.clip_grad_norm_([p for p in model.parameters() if p.grad is not None], 1.0)
+    assert all(type(p) is nn.Parameter for p in copy.deepcopy(model).parameters())
     optimizer.step()
     assert all(type(p) is nn.Parameter for p in model.parameters())
 
@@ -307,13 +312,37 @@ def test_a_rate_or_a_gradient_that_comes_too_late_raises():
     assert_refused(optimizer, optimizer.step, "parameter 0 of group 0 was given a gradient")
 
 
-def test_a_backward_pass_that_raises_is_finished_by_step():
+def test_a_weight_that_is_restored_after_backward_raises():
+    model, optimizer = make(step_in_backward=True)
+    kept = copy.deepcopy(model.state_dict())
+    model(1).backward()
+    model.load_state_dict(kept)
+    assert_refused(optimizer, optimizer.step, "written between backward and step")
+
+
+def test_hooks_come_back_after_a_swap():
+    model, optimizer = make(step_in_backward=True)
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.double()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    train(model, optimizer, [0])
+    model(1).backward()
+    assert all(p.grad is None for p in model.parameters())
+
+
+@pytest.mark.parametrize("ending", ["step", "zero_grad"])
+def test_training_goes_on_after_a_backward_pass_that_raised(ending):
     model, optimizer = make(step_in_backward=True)
     failing = model.table.weight.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         model(0).backward()
     failing.remove()
-    optimizer.step()
+    with (
+        pytest.warns(match="already updated") if ending == "zero_grad" else contextlib.nullcontext()
+    ):
+        getattr(optimizer, ending)()
     assert train(model, optimizer, [1])
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import operator
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from gpuopt.optim.backward import engine, refusals
 from gpuopt.optim.backward.buckets import Bucket, Buckets, Member, members_of
 from gpuopt.state.parameter import Group, reserve_pinned
 
+_CLOSELY_WATCHED_STEPS = 2
+_VERSION = operator.attrgetter("_version")
 _hooked: "weakref.WeakSet[BackwardStepper]" = weakref.WeakSet()
 
 
@@ -40,6 +43,8 @@ class _Step:
         self.written: set[Member] = set()
         self.task: int | None = None  # Autograd's, of the last hook.
         self.ended_task: int | None = None
+        self.weights: list[torch.Tensor] = []  # The written ones, as backward left them.
+        self.versions: list[int] = []
         self.pinned: object = None
         self.watch: refusals.ClipWatch | None = None
 
@@ -56,6 +61,7 @@ class BackwardStepper:
         self._lock = threading.RLock()  # Each device has a thread for its hooks.
         self._accumulations, self._has_accumulated = 0, False
         self._step: _Step | None = None
+        self._steps = 0
         # If so, only an earlier pass tells whose gradient comes whole.
         self._may_come_in_parts: bool | None = None
         self._whole: set[Member] = set()
@@ -234,14 +240,41 @@ class BackwardStepper:
             self._buckets.finish()
             if self._may_come_in_parts:
                 self._whole = (self._whole | step.arrived) - self._in_parts
-            if step.written and not step.watch:
-                step.watch = refusals.ClipWatch(min(step.written, key=_position).param)
+            step.weights = [member.param for member in step.written]
+            step.versions = list(map(_VERSION, step.weights))
+            if not step.watch:  # A loop that clips shows it at once.
+                is_early = self._steps < _CLOSELY_WATCHED_STEPS
+                step.watch = refusals.ClipWatch(step.weights if is_early else step.weights[:1])
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before_zero_grad(self) -> None:
+        """Gives up a backward pass that has raised, as for want of memory."""
+        if (step := self._step) and step.written:
+            warnings.warn(
+                "With step_in_backward, zero_grad() before step() cannot drop a batch: backward "
+                f"has already updated {len(step.written)} of the weights",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        if step and step.ended_task is None:
+            self.abandon_step()
+        self.follow()
+
+    def serve_unseen(self, params: list[torch.Tensor]) -> None:
+        """After a step whose gradients no hook has seen."""
+        for param in params:
+            param.grad = None
+            if id(param) in self._handles:  # `swap_tensors` leaves autograd without them.
+                param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
 
     def end_step(self) -> None:
         """Serves the gradients that no hook has."""
         step = self._step
         assert step is not None
+        were_edited = step.versions != list(map(_VERSION, step.weights))
+        self._steps += 1
         try:
+            self._end_watch()
             self._buckets.finish()
             for member in step.written:
                 if member.param.grad is not None:
@@ -256,6 +289,11 @@ class BackwardStepper:
             self._step_bucket(self._buckets.bucket("rest", rest), ends_step=True)
         finally:
             self.abandon_step()
+        if were_edited:
+            raise RuntimeError(
+                "With step_in_backward, a weight was written between backward and step(), when it "
+                "had already been updated: change it after step()"
+            )
         if is_late:
             raise RuntimeError(
                 "With step_in_backward, a hyperparameter such as lr changed between backward and "
@@ -263,10 +301,14 @@ class BackwardStepper:
             )
         self.follow()
 
+    def _end_watch(self) -> None:
+        if self._step and self._step.watch:
+            self._step.watch.end()
+
     def abandon_step(self) -> None:
-        step, self._step, self._has_accumulated = self._step, None, False
-        if step and step.watch:
-            step.watch.end()
+        self._end_watch()
+        self._step, self._has_accumulated = None, False
 
-
-_position = operator.attrgetter("position")
+    def release(self) -> None:
+        """Leaves the parameters to another optimizer, until this one is used again."""
+        self._unhook()

@@ -75,6 +75,8 @@ class Buckets:
 
     def _queue_of(self, member: Member) -> _Queue:
         gpu = member.param.get_device()
+        if gpu < 0 and member.is_sharded and member.param.device_mesh.device_type == "cuda":
+            torch.cuda.current_stream().synchronize()  # Before 2.13, FSDP2 is still offloading it.
         key = gpu if gpu < 0 else (gpu, _raw_stream(gpu))
         if (queue := self._queues.get(key)) is None:
             queue = self._queues[key] = _Queue(gpu)

@@ -6,9 +6,11 @@ late. So these checks look for them among the process's objects.
 
 import functools
 import gc
+import linecache
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 import torch
@@ -100,34 +102,49 @@ def plain_gradients_are_final(members: Mapping[int, Member], clip_group: Any) ->
 _watched: set[int] = set()
 
 
+def _is_clipping(reader: FrameType) -> bool:
+    """torch's own functions, or a list of the gradients to hand to them."""
+    if reader.f_code.co_name.startswith("<") and reader.f_code.co_name != "<module>":
+        reader = reader.f_back or reader
+    line = linecache.getline(reader.f_code.co_filename, reader.f_lineno)
+    return reader.f_globals.get("__name__") == "torch.nn.utils.clip_grad" or "clip_grad_" in line
+
+
 @functools.cache
-def _watching_type(kind: type) -> type:
+def _watching_type(kind: Any) -> type:
     plain: Any = torch.Tensor.grad
 
     def grad(param: torch.Tensor) -> Any:
-        reader = sys._getframe(1).f_globals.get("__name__")
-        if reader == "torch.nn.utils.clip_grad" and id(param) in _watched:
+        if id(param) in _watched and _is_clipping(sys._getframe(1)):
             raise RuntimeError(
                 "Gradients cannot be clipped with step_in_backward: backward has already used "
                 "them, unclipped, and freed them. Take out the clip, or step_in_backward"
             )
         return plain.__get__(param)
 
+    def deepcopy(param: torch.Tensor, memo: Any) -> Any:
+        copy = kind.__deepcopy__(param, memo)
+        copy.__class__ = kind
+        return copy
+
     members = {"__slots__": (), "grad": property(grad, plain.__set__, plain.__delete__)}
-    return type(kind.__name__, (kind,), members)
+    return type(kind.__name__, (kind,), members | {"__deepcopy__": deepcopy})
 
 
 class ClipWatch:
     """torch's clipping passes over parameters without a gradient, and would silently do nothing.
 
-    It only reads `.grad`. So until the step ends, one parameter has a class that sees who does.
+    It only reads `.grad`. So until the step ends, these have a class that sees who does.
     """
 
-    def __init__(self, param: torch.Tensor) -> None:
-        self._param, self._kind = param, type(param)
-        _watched.add(id(param))
-        param.__class__ = _watching_type(self._kind)
+    def __init__(self, params: Iterable[Any]) -> None:
+        # A plain tensor would pass its class on to the results of operators.
+        self._kinds = [(p, type(p)) for p in params if isinstance(p, torch.nn.Parameter)]
+        for param, kind in self._kinds:
+            _watched.add(id(param))
+            param.__class__ = _watching_type(kind)
 
     def end(self) -> None:
-        _watched.discard(id(self._param))
-        self._param.__class__ = self._kind
+        for param, kind in self._kinds:
+            _watched.discard(id(param))
+            param.__class__ = kind

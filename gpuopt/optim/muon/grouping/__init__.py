@@ -21,7 +21,7 @@ PATH_ATTRIBUTE = "_gpuopt_path"
 
 def _told(weights: list[Weight], overrides: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     """By path. The first pattern that matches counts."""
-    paths, told = [weight.path for weight in weights], {}
+    paths, told = [weight.path for weight in weights], dict[str, Any]()
     for pattern, keys in reversed(list(overrides.items())):
         if not (matches := fnmatch.filter(paths, pattern)):
             raise ValueError(f"overrides has {pattern!r}, which matches no trained parameter")

@@ -10,7 +10,7 @@ from gpuopt.optim.groups import MATRIX_KEYS
 from gpuopt.optim.muon.grouping.kinds import ADAMW
 from gpuopt.optim.muon.grouping.weights import Weight
 
-_KINDS = ({}, {"matrices": "flattened"}, {"matrices": "stacked"}, ADAMW)
+_KINDS: tuple[dict[str, str], ...] = ({}, {"matrices": "flattened"}, {"matrices": "stacked"}, ADAMW)
 _ATTRIBUTE = "_gpuopt_former_place"  # Of each tensor: its group and its rank in the model.
 
 

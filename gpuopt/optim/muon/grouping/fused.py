@@ -37,7 +37,8 @@ def _sizes(layer: Any) -> tuple[int, int] | None:
     layer = getattr(layer, "base_layer", layer)
     if isinstance(layer, _ConvNd):
         return layer.in_channels, layer.out_channels
-    if len(shape := getattr(getattr(layer, "weight", None), "shape", ())) < 2:
+    shape: Any = getattr(getattr(layer, "weight", None), "shape", ())
+    if len(shape) < 2:
         return None
     return (shape[-2], shape[-1]) if is_conv1d(layer) else (shape[-1], shape[-2])
 
