@@ -82,3 +82,9 @@ def class_and_keywords(
         keywords["betas"] = args.adam_beta1, args.adam_beta2
         keywords |= {"eps": args.adam_epsilon} if "eps" in fields else {}
     return served.optimizer, keywords | _parsed(args.optim_args, name, served.optim_args)
+
+
+def take_muon_hints(options: dict[str, Any]) -> dict[str, Any]:
+    """Moves the arguments of `muon_groups` out of `options`, but for one that Muon has too."""
+    hints = {key: options.pop(key, None) for key in ("head", "overrides", "version")}
+    return hints | {"matrices": options.get("matrices")}

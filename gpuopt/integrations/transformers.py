@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 import torch
 from transformers import Trainer, TrainerCallback
 
-from gpuopt.integrations.trainer_optim import class_and_keywords
+from gpuopt.integrations.trainer_optim import class_and_keywords, take_muon_hints
 from gpuopt.optim import FusedOptimizer, Muon, muon_groups
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
@@ -181,9 +181,12 @@ def _build_from_arguments(
     clip_keywords = functools.partial(_clip_keywords, trainer, in_backward=in_backward)
     class_and_keywords(trainer.args, chosen)  # These refuse before anything has changed.
     clip_keywords()
-    hints = {"head": options.pop("head", None), "matrices": options.get("matrices")}
-    if hints["head"] is not None and (groups is not None or not issubclass(chosen or object, Muon)):
-        raise ValueError("head is for muon_groups: pass it with optimizer=Muon, and without groups")
+    hints = take_muon_hints(options)
+    given = [key for key, hint in hints.items() if hint is not None and key not in options]
+    if given and (groups is not None or not issubclass(chosen or object, Muon)):
+        raise ValueError(
+            f"{given[0]} is for muon_groups: pass it with optimizer=Muon, and without groups"
+        )
     if groups is not None and not callable(groups):
         groups = _copied(groups)
 
