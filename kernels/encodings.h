@@ -28,6 +28,12 @@ GPUOPT_INLINE auto round_bf16_ties_away(F x) {
   return x == x ? lanes::bits(x) + 0x8000u : lanes::bits(x);
 }
 
+// An infinite weight that stays so has not changed.
+template <class F>
+GPUOPT_INLINE F change_between(F old, F fresh) {
+  return fresh == old ? F{} : fresh - old;
+}
+
 // The low bits count as signed, because the weight may have been rounded up.
 template <class F, class U>
 GPUOPT_INLINE F join_low_bits(F weight, U low) {

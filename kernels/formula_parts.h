@@ -40,10 +40,19 @@ struct Named {
 // compiled for it has none of them.
 struct Mode {
   bool l2 = false, alternative = false, any_root = false, cautious = false;
+  bool emits_change = false, exact_change = false;
 
   static GPUOPT_INLINE Mode of(u32 flags) {
     return {(flags & Prepared::kL2) != 0, (flags & Prepared::kAlternative) != 0, true,
             (flags & Prepared::kCautious) != 0};
+  }
+
+  // For the kernels that serve optax, which takes updates and not new weights.
+  static GPUOPT_INLINE Mode with_emits(u32 flags) {
+    Mode mode = of(flags);
+    mode.emits_change = flags & Prepared::kEmitsChange;
+    mode.exact_change = flags & Prepared::kExactChange;
+    return mode;
   }
 };
 
@@ -63,7 +72,7 @@ GPUOPT_INLINE T add_terms(T w, T g, T (&state)[kMaxSlots], const Named<Formula, 
   return Formula::update(g, w, state, c.own, mode, sums);
 }
 
-// Advances the state, and returns the new weight, or the direction that an emit stores for it.
+// Advances the state, and returns the new weight, or the direction or exact change of an emit.
 template <class Formula, class T>
 GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& c, Mode mode) {
   if constexpr (kMeasures<Formula>) {
@@ -75,11 +84,12 @@ GPUOPT_INLINE T apply(T w, T g, T (&state)[kMaxSlots], const Named<Formula, T>& 
     if (!kEmits<Formula> && mode.l2) g = lanes::fma(c.l2, w, g);
     const T direction = Formula::update(g, state, c.own, mode);
     if constexpr (kEmits<Formula>) return direction;
-    T decayed = w * c.shrink;
+    T decayed = w * c.shrink, undecayed = w;
+    if (mode.exact_change) undecayed = T{}, decayed = w - w == 0 ? decayed : T{};  // Spares a mask.
     if (Formula::kMayBeCautious && mode.cautious) {
       // A first moment has the direction's sign, even where that underflows.
       const T move = Formula::kSlots > 1 ? state[0] : direction;
-      decayed = (move > 0 ? w : move < 0 ? -w : T{}) < 0 ? w : decayed;
+      decayed = (move > 0 ? w : move < 0 ? -w : T{}) < 0 ? undecayed : decayed;
     }
     return lanes::fma(-c.rate, direction, decayed);
   }

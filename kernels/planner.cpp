@@ -36,7 +36,7 @@ u32 alignment_flags(const Row& row, const Variant& v) {
   for (int k = 0; k < v.slots; ++k) slots |= row.slots[k];
   const bool samples = all_traits()[v.formula].measured != Measured::kSamples ||
                        is_multiple(row.slots[kStatistics] | row.slots[kStatistics + 1], 16);
-  const bool written = samples && is_multiple(row.weight, n * bytes_of(v.weight)) &&
+  const bool written = samples && is_multiple(row.weight | row.fresh[0], n * bytes_of(v.weight)) &&
                        (!v.master || is_multiple(row.master, n * master_bytes(v))) &&
                        is_multiple(slots, n * bytes_of(v.state));
   return (written ? Row::kWrittenAligned : 0u) |
@@ -140,7 +140,9 @@ const char* Planner::add(const Tensor& t, i32 id) {
 
   Row row{};
   row.size = count * reals;
-  row.weight = writes(t.weight, row.size * bytes_of(variant.weight));
+  const i64 weight_bytes = row.size * bytes_of(variant.weight);
+  row.weight = writes(t.weight, t.change ? 0 : weight_bytes);
+  if (t.change) row.fresh[0] = writes({t.change}, t.change == t.grad.address ? 0 : weight_bytes);
   row.count = writes(t.arrays[kCount], bytes_of(t.arrays[kCount].dtype));
   if (traits_of(t).has_memo) {
     row.memo = writes(t.arrays[kMemo], bytes_of(t.arrays[kMemo].dtype));
@@ -170,6 +172,8 @@ const char* Planner::add(const Tensor& t, i32 id) {
   row.position = id;
   row.flags = t.sparse ? Row::kSparse : alignment_flags(row, variant);
   if (variant.weight == Dtype::kFloat64) row.flags |= Row::kFloat64;
+  if (t.change)
+    row.flags |= Row::kEmitsChange | (bytes_of(variant.weight) > 2 ? Row::kExactChange : 0u);
   row.count_dtype = t.arrays[kCount].dtype;
   if (traits_of(t).measured == Measured::kSamples) row.width = t.stride;
   if (traits_of(t).measured == Measured::kFactors) {
@@ -304,7 +308,9 @@ void Planner::build(Table& table, i64 chunk_size) const {
       table.measured_blocks += measure.block_count;
     }
     if (kind != SweepKind::kEmit)
-      add_sweep(table, SweepKind::kUpdate, kUpdateStage, batch.variant, count);
+      add_sweep(table,
+                batch.rows[0].flags & Row::kEmitsChange ? SweepKind::kEmit : SweepKind::kUpdate,
+                kUpdateStage, batch.variant, count);
   }
 }
 

@@ -53,6 +53,7 @@ struct Tensor {
   double norm_weight = 1;
   i64 stride = 1;  // Of samples.
   const Cut* cut = nullptr;
+  i64 change = 0;  // If set, the address that an emit writes in place of the weight's.
   View weight, grad, keys, arrays[kFields];
 };
 

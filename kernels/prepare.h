@@ -109,7 +109,7 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   }
   if (step.counts && !previews) store_number(row.count, row.count_dtype, count);
   if (row.memo && !previews) store_number(row.memo, row.memo_dtype, step.memo);
-  c.rate = step.rate, c.shrink = step.shrink;
+  c.rate = step.rate, c.shrink = step.shrink - (row.flags & Row::kExactChange ? 1 : 0);
 
   if (step.in_float64) {
     out.float64 = c;
@@ -122,6 +122,7 @@ GPUOPT_INLINE void prepare_row(const Row& row, const Settings& settings, Prepare
   // Cautious decay follows the sign of a denormal too.
   const bool cautious = (group.flags & Group::kCautiousDecay) && decay != 0;
   out.flags =
+      (row.flags & (Row::kEmitsChange | Row::kExactChange)) |
       (cautious ? Prepared::kCautious | Prepared::kNeedsDenormals : 0u) |
       (c.l2 != 0 ? Prepared::kL2 : 0u) | (step.alternative ? Prepared::kAlternative : 0u) |
       (step.unusual_root ? Prepared::kUnusualRoot : 0u) |

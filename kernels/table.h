@@ -62,7 +62,7 @@ enum class SweepKind : i32 {
   kNorm,     // A measure of the gradient alone: adds up its squares.
   kMeasure,  // Runs the formula without storing, and adds up the terms that it yields.
   kUpdate,
-  kEmit,    // Advances the state, and writes the direction to a workspace.
+  kEmit,    // Advances the state, and writes the direction or the change to a workspace.
   kAbsorb,  // Steps the weights along what a workspace holds.
   kFactor,  // A measure of the gradient's squares by row and column. factors.h has these three.
   kTotalFactors,
@@ -136,7 +136,11 @@ struct Row {
     kFloat64 = 8,
     kAbsorbs = 16,
     kLeadsRows = 32,
-    kLeadsColumns = 64
+    kLeadsColumns = 64,
+    // The weights are only read, and their change goes to `fresh[0]`, in their dtype. For 16-bit
+    // weights that is the change once they are rounded, and for others the exact one.
+    kEmitsChange = 128,
+    kExactChange = 256
   };
 
   i64 weight, grad, master, slots[kMaxSlots], scales[kMaxScaledSlots];
@@ -210,10 +214,12 @@ struct alignas(16) Prepared {
     kAlternative = 4,
     kNeedsDenormals = 8,
     kUnusualRoot = 16,
-    kCautious = 32
+    kCautious = 32,
+    kEmitsChange = Row::kEmitsChange,
+    kExactChange = Row::kExactChange
   };
   // Without these flags a tensor can take a loop that has no code for them.
-  static constexpr u32 kUnusual = kL2 | kAlternative | kUnusualRoot | kCautious;
+  static constexpr u32 kUnusual = kL2 | kAlternative | kUnusualRoot | kCautious | kEmitsChange;
 
   union {
     Coefficients<float> float32;

@@ -1,5 +1,6 @@
-"""The global gradient norm, across the shards of a `shard_map`."""
+"""The global gradient norm, across the shards of a `shard_map` or of a partitioned call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -51,3 +52,29 @@ def global_norm(grads: Sequence[jax.Array], zero: jax.Array, clip_group: Any) ->
         like = jax.lax.pcast(zero, axes, to="varying")
         norms.append(_combined(calls.partial_norms(members, like), axes))
     return _combined(norms, ())
+
+
+def size_of(mesh: Any, axes: Sequence[str]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def over_mesh(
+    mesh: Any, cut_by: Sequence[tuple[str, ...]], grads: Sequence[jax.Array], zero: jax.Array
+) -> jax.Array:
+    """By one all-reduce. Each of `grads` is this device's shard along the axes in `cut_by`."""
+    axes = tuple(name for name in mesh.axis_names if any(name in own for own in cut_by))
+    by_copies: dict[int, list[jax.Array]] = {}
+    for grad, own in zip(grads, cut_by, strict=True):
+        by_copies.setdefault(size_of(mesh, axes) // size_of(mesh, own), []).append(grad)
+    parts = (
+        p / copies**0.5 for copies, own in by_copies.items() for p in calls.partial_norms(own, zero)
+    )
+    local = _combined([zero, *parts], ())
+    if not axes:
+        return local
+    # The square may not fit the dtype, so it travels at three scales, of which one does.
+    shift = 2.0 ** (jnp.finfo(zero.dtype).maxexp * 9 // 16)
+    scales = jnp.array([1 / shift, 1, shift], zero.dtype)
+    scaled = jax.lax.optimization_barrier(local * scales)  # Or XLA squares each factor by itself.
+    small, plain, large = jnp.sqrt(jax.lax.psum(jnp.square(scaled), axes)) / scales
+    return jnp.where(jnp.isfinite(large), large, jnp.where(jnp.isfinite(plain), plain, small))

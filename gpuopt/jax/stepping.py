@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 
 from gpuopt.errors import ArrayValueError, Naming
-from gpuopt.jax import calls
-from gpuopt.jax.norm import global_norm, varying_axes
+from gpuopt.jax import calls, partitioning
+from gpuopt.jax.norm import varying_axes
 from gpuopt.jax.packing import Entry, Packed, Place
 from gpuopt.jax.rule_trees import rule_of_each
 from gpuopt.jax.state import (
@@ -28,7 +29,7 @@ from gpuopt.jax.state import (
 from gpuopt.options import Keywords, Options, options_from
 from gpuopt.spec import formats
 from gpuopt.spec.formats import EIGHT_BIT, Format
-from gpuopt.spec.rule import Rule
+from gpuopt.spec.rule import Rule, distinct_rules
 from gpuopt.spec.state import StateArray
 from gpuopt.trees import Tree
 
@@ -48,9 +49,10 @@ def _check_entry(
         raise ArrayValueError(f"an array needs state {needed} for this rule, but has {found}")
 
 
-def _leaf(
-    options: Options, position: int, rule: Rule, name: str, param: Any, grad: Any, entry: Entry
-) -> calls.Leaf:
+def _checked(
+    options: Options, rule: Rule, name: str, param: Any, grad: Any, entry: Entry
+) -> tuple[list[StateArray], jax.Array]:
+    """The arrays of the leaf's state, and its gradient as the kernels take it."""
     if any(isinstance(array, Place) for array in entry.values()) and is_sharded(param):
         refuse_sharding(name)
     format = format_of(
@@ -72,7 +74,7 @@ def _leaf(
         )
     if missing := varying_axes(param) - varying_axes(grad):
         grad = jax.lax.pcast(grad, tuple(missing), to="varying")
-    return calls.Leaf(position, rule, grad, [param, *(entry[a.key] for a in declared)], declared)
+    return declared, grad
 
 
 def _spread_none(grad: Any, params: Tree) -> Any:
@@ -87,6 +89,13 @@ def step(
     `rule` may be a tree of rules, whose `lr` and `weight_decay` may be traced or schedules.
     A gradient of None leaves its parameter alone. Keywords replace those of `init`, for this step.
     """
+    return advance(rule, params, grads, state, options, emits=False)
+
+
+def advance(
+    rule: Tree, params: Tree, grads: Tree, state: State, options: Mapping[str, Any], *, emits: bool
+) -> tuple[Tree, State]:
+    """If it `emits`, it returns the parameters' changes in their place."""
     if not isinstance(state, State):
         raise TypeError(f"state must come from gpuopt.jax.init, not be a {type(state).__name__}")
     chosen = options_from("gpuopt.jax.step", options, state.options)
@@ -106,24 +115,44 @@ def step(
         entries = packed.entries(structure) if packed else structure.flatten_up_to(state.entries)
     except ValueError as error:
         raise ValueError(f"grads or state is not nested like params: {error}") from error
-    leaves, each = [], zip(rules, names, weights, gradients, entries, strict=True)
-    for position, (own_rule, name, param, grad, entry) in enumerate(each):
-        if grad is not None:
-            with Naming(name):
-                leaves.append(_leaf(chosen, position, own_rule, name, param, grad, entry))
+    active = [k for k, grad in enumerate(gradients) if grad is not None]
+    distinct, group_of = distinct_rules([rules[k] for k in active])
+    leaves, states = [], []
+    for k, group in zip(active, group_of, strict=True):
+        with Naming(names[k]):
+            declared, gradients[k] = _checked(
+                chosen, rules[k], names[k], weights[k], gradients[k], entries[k]
+            )
+        own = [entries[k][array.key] for array in declared]
+        leaves.append(
+            calls.Leaf(k, group, tuple(declared), tuple(x for x in own if isinstance(x, Place)))
+        )
+        states.append([x for x in own if not isinstance(x, Place)])
 
-    norm = jnp.zeros((), state.grad_norm.dtype)
-    if chosen.max_grad_norm:
-        norm = global_norm([leaf.grad for leaf in leaves], norm, chosen.clip_group)
-    flat = packed.flat if packed else {}
-    if len(leaves) < len(weights) and has_schedule(rules):
+    if len(active) < len(weights) and has_schedule(rules):
         state = counting_steps(state)
-    steps = steps_taken(state)
-    counts, flat, updated = calls.update(chosen, norm, steps, state.counts, flat, leaves)
-    for leaf, new in zip(leaves, updated, strict=True):
-        weights[leaf.position], entries[leaf.position] = new
-    nested = packed.replaced(structure, entries, flat) if packed else structure.unflatten(entries)
+    steps, groups = steps_taken(state), tuple(map(calls.packed_group, distinct))
+    plan = calls.Plan(tuple(leaves), groups, chosen.max_grad_norm or 0, chosen.seed, emits)
+    zero, flat = jnp.zeros((), state.grad_norm.dtype), packed.flat if packed else {}
+    norm, counts, flat, outputs, states = partitioning.run(
+        plan,
+        chosen.clip_group,
+        [calls.rate_and_decay(own_rule, steps) for own_rule in distinct],
+        [gradients[k] for k in active],
+        calls.Arrays(zero, state.counts, flat, [weights[k] for k in active], states),
+    )
     is_taken = jnp.isfinite(norm)
+    if emits:  # A skipped step writes nothing.
+        weights = [
+            w if g is not None else jnp.zeros_like(w)
+            for w, g in zip(weights, gradients, strict=True)
+        ]
+        outputs = [jnp.where(is_taken, x, 0) for x in outputs] if chosen.max_grad_norm else outputs
+    for leaf, output, own in zip(leaves, outputs, states, strict=True):
+        weights[leaf.position] = output
+        if own:
+            entries[leaf.position] = {a.key: x for a, x in zip(leaf.declared, own, strict=True)}
+    nested = packed.replaced(structure, entries, flat) if packed else structure.unflatten(entries)
     state = dataclasses.replace(
         state,
         entries=nested,

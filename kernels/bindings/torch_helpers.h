@@ -1,11 +1,10 @@
 // What the torch front end would be too slow at in Python.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <algorithm>
 
 #include "binder.h"
+#include "huge_pages.h"
 
 namespace gpuopt::python {
 
@@ -35,11 +34,7 @@ inline nb::tuple gather(nb::list params, nb::dict state) {
 
 // torch's own fill would hang in a forked child, and does not ask for huge pages.
 inline void zero_memory(i64 address, i64 bytes, int threads) {
-  constexpr i64 kHugePage = 1 << 21;
-#ifdef MADV_HUGEPAGE
-  const i64 first = (address + kHugePage - 1) & -kHugePage, last = (address + bytes) & -kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
+  ask_for_huge_pages(address, bytes);
   cpu::parallel_for(int((bytes + kHugePage - 1) / kHugePage), threads, [&](int page) {
     const i64 at = page * kHugePage;
     std::memset(reinterpret_cast<void*>(address + at), 0, std::min(kHugePage, bytes - at));

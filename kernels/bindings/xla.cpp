@@ -2,9 +2,12 @@
 #include <nanobind/nanobind.h>
 
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include "../capi/call.h"
+#include "../cpu/threads.h"
+#include "huge_pages.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
@@ -102,14 +105,14 @@ std::vector<Group> groups_reading(ffi::Span<const int64_t> packed, const ffi::An
   return groups;
 }
 
-// Operands: each group's rate and decay, the norm, the gradients, then what the results alias.
-// Results: workspace, counts, then the arrays that `places` points into.
-// `leaves` has each leaf's position, its group, the number of its arrays of state and their fields.
-// `places` locates its weights and those arrays by two numbers: a result, counted from the counts,
-// and an offset in bytes. Packed state has many leaves in one result.
+// Operands: each group's rate and decay, the norm, the gradients, as many weights as it `emits`,
+// then what the results alias. Results: workspace, counts, then the arrays that `places` points
+// into. `leaves` has each leaf's position, its group, the number of its arrays of state and their
+// fields. `places` locates its weights, or their change, and those arrays by two numbers: a result,
+// counted from the counts, and an offset in bytes. Packed state has many leaves in one result.
 template <Run kRun>
 ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                ffi::Span<const int64_t> groups, double max_grad_norm, uint64_t seed,
+                ffi::Span<const int64_t> groups, double max_grad_norm, uint64_t seed, int64_t emits,
                 ffi::Span<const int32_t> leaves, ffi::Span<const int64_t> places) {
   const auto result = [&](size_t index) { return **results.get<ffi::AnyBuffer>(index); };
   const int64_t* place = places.begin();
@@ -125,18 +128,22 @@ ffi::Error step(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets re
   int32_t* counts = static_cast<int32_t*>(result(1).untyped_data());
 
   std::vector<gpuopt_tensor> tensors;
+  std::vector<void*> changes;
   for (const int32_t* leaf = leaves.begin(); leaf < leaves.end();) {
     gpuopt_tensor t = with_gradient(operand(operands, 2 + tensors.size()));
     t.step = {counts + *leaf++, GPUOPT_INT32};
     t.rule = *leaf++;
     const gpuopt_number weights = next();
     t.weights = weights.address, t.weight_dtype = weights.dtype;
+    if (emits)
+      changes.push_back(
+          std::exchange(t.weights, address_of(operand(operands, 2 + emits + tensors.size()))));
     for (int arrays = *leaf++; arrays > 0; --arrays) set_field(t, *leaf++, next());
     tensors.push_back(t);
   }
   return error_of(capi::guarded([&] {
     kRun(capi::plan_step(groups_reading(groups, operand(operands, 0)), tensors.data(),
-                         tensors.size(), &options));
+                         tensors.size(), &options, emits ? changes.data() : nullptr));
   }));
 }
 
@@ -156,6 +163,7 @@ auto step_signature(Binding&& binding) {
       .template Attr<ffi::Span<const int64_t>>("groups")
       .template Attr<double>("max_grad_norm")
       .template Attr<uint64_t>("seed")
+      .template Attr<int64_t>("emits")
       .template Attr<ffi::Span<const int32_t>>("leaves")
       .template Attr<ffi::Span<const int64_t>>("places");
 }
@@ -169,20 +177,31 @@ int warn_of_a_skip(void*) {
 }
 
 void run_and_warn(capi::Call call) {
+  // XLA maps its temporaries anew for each run.
+  for (const Row& row : call.table.rows)
+    if (row.flags & Row::kEmitsChange)
+      ask_for_huge_pages(row.fresh[0], row.size * (row.flags & Row::kExactChange ? 4 : 2));
   i64 skipped = 0;
   call.settings().skipped = {0, reinterpret_cast<i64>(&skipped), i64(Dtype::kInt64)};
   capi::run_on_cpu(std::move(call));
   if (skipped) Py_AddPendingCall(warn_of_a_skip, nullptr);
 }
 
-const auto norm_on_cpu = [](auto... rest) -> ffi::Error {
+cpu::BorrowedPool borrow(ffi::ThreadPool& pool) {
+  return cpu::BorrowedPool([&pool](std::function<void()> work) { pool.Schedule(std::move(work)); });
+}
+
+const auto norm_on_cpu = [](ffi::ThreadPool pool, auto... rest) -> ffi::Error {
+  const auto borrowed = borrow(pool);
   return norm<capi::run_on_cpu>(nullptr, rest...);
 };
-const auto step_on_cpu = [](auto... rest) -> ffi::Error {
+const auto step_on_cpu = [](ffi::ThreadPool pool, auto... rest) -> ffi::Error {
+  const auto borrowed = borrow(pool);
   return step<run_and_warn>(nullptr, rest...);
 };
-XLA_FFI_DEFINE_HANDLER(kCpuNorm, norm_on_cpu, norm_signature(ffi::Ffi::Bind()));
-XLA_FFI_DEFINE_HANDLER(kCpuStep, step_on_cpu, step_signature(ffi::Ffi::Bind()));
+auto on_pool() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+XLA_FFI_DEFINE_HANDLER(kCpuNorm, norm_on_cpu, norm_signature(on_pool()));
+XLA_FFI_DEFINE_HANDLER(kCpuStep, step_on_cpu, step_signature(on_pool()));
 
 #ifdef GPUOPT_CUDA
 // Safe in a command buffer: they only launch kernels, chosen by attributes, shapes and addresses.

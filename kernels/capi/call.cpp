@@ -31,12 +31,13 @@ View flat(const void* address, Dtype dtype, const i64* shape, int ndim = 1) {
   return {reinterpret_cast<i64>(address), dtype, {}, true, ndim, shape, &unit, bytes_of(dtype)};
 }
 
-const char* add_tensor(const gpuopt_tensor& t, i32 formula, u64 seed, size_t index) {
+const char* add_tensor(const gpuopt_tensor& t, i32 formula, u64 seed, size_t index, void* change) {
   static const i64 low_bit_strides[2] = {2, 1};
   const i64 shape[2] = {t.size, 2}, blocks = (t.size + kScaleBlock - 1) / kScaleBlock;
   Tensor tensor{};
   tensor.formula = formula;
   tensor.state = dtype_of(t.state_dtype);
+  tensor.change = reinterpret_cast<i64>(change);
   tensor.group = i32(t.rule);
   tensor.seed = shard_seed(seed, 0);
   tensor.weight = flat(t.weights, dtype_of(t.weight_dtype), shape);
@@ -126,10 +127,11 @@ std::vector<Group> groups_of(const gpuopt_rule* rules, size_t count) {
 }
 
 Call plan_step(const std::vector<Group>& groups, const gpuopt_tensor* tensors, size_t tensor_count,
-               const gpuopt_options* options) {
+               const gpuopt_options* options, void* const* changes) {
   Call call = plan(tensors, tensor_count, options, [&](const gpuopt_tensor& t, u64 seed, size_t i) {
-    return t.rule < groups.size() ? add_tensor(t, groups[t.rule].formula, seed, i)
-                                  : "its rule index is out of range";
+    return t.rule < groups.size()
+               ? add_tensor(t, groups[t.rule].formula, seed, i, changes ? changes[i] : nullptr)
+               : "its rule index is out of range";
   });
   call.words.resize((sizeof(Settings) + groups.size() * sizeof(Group)) / 8);
   std::copy(groups.begin(), groups.end(), call.groups());

@@ -35,8 +35,9 @@ struct Call {
 Scalar scalar_of(gpuopt_number number, double otherwise, const char* name);
 Group group_of(gpuopt_rule rule, const std::string& name);
 std::vector<Group> groups_of(const gpuopt_rule* rules, size_t count);
+// With `changes`, which has an array for each tensor, the step is an emit into those.
 Call plan_step(const std::vector<Group>& groups, const gpuopt_tensor* tensors, size_t tensor_count,
-               const gpuopt_options* options);
+               const gpuopt_options* options, void* const* changes = nullptr);
 Call plan_norm(const gpuopt_tensor* tensors, size_t tensor_count, const gpuopt_options* options);
 void run_on_cpu(Call call);
 void run_on_cuda(Call call);

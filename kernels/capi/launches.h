@@ -22,7 +22,8 @@ template <class F, Dtype kWeight, Dtype kState, bool kMaster>
 Kernel if_variant_is(const Variant& v) {
   if constexpr (F::accepts(kState) && F::kFirstSweep == SweepKind::kUpdate)
     if (v.weight == kWeight && v.grad == kWeight && v.state == kState && v.master == kMaster)
-      return cuda::update_dense<cuda::Static<F, int(kWeight), int(kWeight), int(kState), kMaster>>;
+      return cuda::update_dense<
+          cuda::Static<F, int(kWeight), int(kWeight), int(kState), kMaster, true>>;
   return nullptr;
 }
 

@@ -21,6 +21,7 @@ struct Span {
   const char* factors;
   i64 blocks;
   u32 first_index;
+  char* output;  // The weights, or where an emit puts their change.
 };
 
 // One thread's, for one tensor.

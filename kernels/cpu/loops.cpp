@@ -84,7 +84,7 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
     GPUOPT_UNROLL
     for (int p = 0; p < kPairsPerBlock; ++p, counter += kPairElements * kIndexStride) {
       const i64 first = block * kScaleBlock + p * kPairElements;
-      char *weight = span.weight + first * weight_bytes,
+      char *weight = (mode.emits_change ? span.output : span.weight) + first * weight_bytes,
            *master = span.master + first * master_bytes(v);
       auto [g, w, even, odd] = Inputs<F>(span, v, block, first);
       Pair<Words> counters{counter, counter + kIndexStride};
@@ -107,6 +107,8 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
       } else {
         store_pair(weight, v.weight, w, draws, 0);
       }
+      if (mode.emits_change && weight_bytes == 2)
+        subtract_halves(weight, span.weight + first * 2, v.weight);
     }
     if (!in_codes || (in_tile + 1 < kTileBlocks && block + 1 < span.blocks)) continue;
     const i64 tile = block - in_tile;
@@ -123,14 +125,14 @@ GPUOPT_INLINE void update_blocks(const Span span, const Variant v, const Prepare
 
 template <class F>
 void update_any_format(const Span& span, Variant v, const Prepared& prepared) {
-  update_blocks<F>(span, v, prepared, Mode::of(prepared.flags));
+  update_blocks<F>(span, v, prepared, Mode::with_emits(prepared.flags));
 }
 
 template <class F, Dtype kWeight, Dtype kState, bool kMaster = false>
 void update_fixed_format(const Span& span, Variant, const Prepared& prepared) {
   constexpr Variant v{0, F::kSlots, kWeight, kWeight, kState, kMaster, Traversal::kDense};
   if (prepared.flags & Prepared::kUnusual) {
-    update_blocks<F>(span, v, prepared, Mode::of(prepared.flags));
+    update_blocks<F>(span, v, prepared, Mode::with_emits(prepared.flags));
   } else {
     update_blocks<F>(span, v, prepared, Mode{});
   }
@@ -163,7 +165,7 @@ void update_unencoded(const Span& from, [[maybe_unused]] Variant v, const Prepar
   constexpr bool kWide = sizeof(V{}[0]) == 8;
   const Named<F, V> c(broadcast<V>(prepared.coefficients(V{}[0])));
   const Span span = from;
-  const Mode mode = Mode::of(prepared.flags);
+  const Mode mode = Mode::with_emits(prepared.flags);
   constexpr int kBlockBytes = kScaleBlock * (kWide ? 8 : 4);
   for (i64 turn = 0; turn < span.blocks; ++turn) {
     const i64 first =
@@ -173,7 +175,7 @@ void update_unencoded(const Span& from, [[maybe_unused]] Variant v, const Prepar
       V s[kMaxSlots] = {};
       load_unencoded<F>(span, at, s, kPrefetches);
       const V w = lanes::load<V>(span.weight + at), g = lanes::load<V>(span.grad + at);
-      lanes::store(span.weight + at, apply<F>(w, g, s, c, mode));
+      lanes::store(span.output + at, apply<F>(w, g, s, c, mode));
       for (int k = 0; k < F::kSlots; ++k) lanes::store(span.slots[k] + at, s[k]);
     }
   }

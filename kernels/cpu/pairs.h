@@ -73,6 +73,17 @@ GPUOPT_INLINE void store_pair(char* at, Dtype dtype, Pair<Floats> x, Pair<Words>
   }
 }
 
+// Turns new 16-bit weights into their change from the old ones.
+GPUOPT_INLINE void subtract_halves(char* fresh, const char* old, Dtype dtype) {
+  const Pair<Floats> x = load_pair(fresh, dtype), y = load_pair(old, dtype);
+  const Floats even = change_between(y.even, x.even), odd = change_between(y.odd, x.odd);
+  if (dtype == Dtype::kBfloat16) {
+    store_high_halves(fresh, round_bf16_ties_away(even), round_bf16_ties_away(odd));
+  } else {
+    lanes::store(fresh, lanes::to_half(even) | lanes::to_half(odd) << 16);
+  }
+}
+
 GPUOPT_INLINE Pair<Floats> load_master(const char* weight, const char* master, Dtype dtype) {
   if (dtype == Dtype::kBfloat16) {
     const Pair<Floats> rounded = load_pair(weight, dtype);

@@ -69,14 +69,16 @@ void visit_elements(const Variant& v, const Row& row, i64 first, i64 count, cons
   const int factor_bytes = !factors ? 0 : v.weight == Dtype::kFloat64 ? 8 : 4;
   const int weight_bytes = bytes_of(v.weight), state_bytes = bytes_of(v.state);
   const auto span_from = [&](i64 index, i64 blocks) {
-    Span span{element(row.weight, index, weight_bytes),
-              grad + (index - first) * bytes_of(v.grad),
-              element(row.master, index, master_bytes(v)),
-              {},
-              {},
-              factors + (index - first) * factor_bytes,
-              blocks,
-              u32(index)};
+    Span span{
+        element(row.weight, index, weight_bytes),
+        grad + (index - first) * bytes_of(v.grad),
+        element(row.master, index, master_bytes(v)),
+        {},
+        {},
+        factors + (index - first) * factor_bytes,
+        blocks,
+        u32(index),
+        element(row.flags & Row::kEmitsChange ? row.fresh[0] : row.weight, index, weight_bytes)};
     for (int k = 0; k < kMaxSlots; ++k) span.slots[k] = element(row.slots[k], index, state_bytes);
     for (int k = 0; k < kMaxScaledSlots; ++k)
       span.scales[k] = reinterpret_cast<u8*>(row.scales[k] + index / kScaleBlock);
@@ -92,13 +94,14 @@ void visit_elements(const Variant& v, const Row& row, i64 first, i64 count, cons
   PaddedBlock weight, gradient, master, factor, slots[kMaxSlots];
   padded.factors = factor.fill(real.factors, tail * factor_bytes);
   padded.weight = weight.fill(real.weight, tail * weight_bytes);
+  padded.output = real.output == real.weight ? padded.weight : factor.bytes;  // It has no factors.
   padded.grad = gradient.fill(real.grad, tail * bytes_of(v.grad));
   padded.master = master.fill(real.master, tail * master_bytes(v));
   for (int k = 0; k < v.slots; ++k)
     padded.slots[k] = slots[k].fill(real.slots[k], tail * state_bytes);
   loop(padded, int(tail));
   if (!writes) return;
-  std::memcpy(real.weight, padded.weight, tail * weight_bytes);
+  std::memcpy(real.output, padded.output, tail * weight_bytes);
   if (v.master) std::memcpy(real.master, padded.master, tail * master_bytes(v));
   for (int k = 0; k < v.slots; ++k) std::memcpy(real.slots[k], padded.slots[k], tail * state_bytes);
 }

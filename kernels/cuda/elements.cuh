@@ -9,9 +9,13 @@
 namespace gpuopt::cuda {
 
 // A Variant as a type.
-template <class FormulaType, int kWeightId, int kGradId, int kStateId, bool kHasMaster>
+template <class FormulaType, int kWeightId, int kGradId, int kStateId, bool kHasMaster,
+          bool kMayEmitChange = false>
 struct Static {
   using Formula = FormulaType;
+  static GPUOPT_INLINE Mode mode_of(u32 flags) {
+    return kMayEmitChange ? Mode::with_emits(flags) : Mode::of(flags);
+  }
   static constexpr Dtype kWeight = Dtype(kWeightId), kGrad = Dtype(kGradId),
                          kState = Dtype(kStateId);
   static constexpr int kSlots = Formula::kSlots;
@@ -42,7 +46,7 @@ struct Static {
 // A tensor's written arrays from element `first` on, so that offsets fit 32 bits.
 template <class V>
 struct Cursor {
-  char *weight, *master = nullptr, *slots[kMaxSlots];
+  char *weight, *change, *master = nullptr, *slots[kMaxSlots];
   u8* scales[kMaxScaledSlots];
   Named<typename V::Formula, typename V::Real> coefficients;
   u32 counter, flags;
@@ -54,6 +58,7 @@ struct Cursor {
     if constexpr (kIsFactored<typename V::Formula>) factors = {row, prepared, first};
     if constexpr (V::kSamples) stride = row.width;
     weight = global<char>(row.weight) + first * stride * bytes_of(V::kWeight);
+    change = global<char>(row.fresh[0]) + first * bytes_of(V::kWeight);
     if (V::kMasterBytes) master = global<char>(row.master) + first * stride * V::kMasterBytes;
     for (int k = 0; k < V::kSlots; ++k)
       slots[k] = global<char>(row.slots[V::Formula::kFirstSlot + k]) + first * bytes_of(V::kState);
@@ -111,8 +116,20 @@ class Elements {
         weight.set(j, V::kMasterBytes == 2 ? round_bf16_ties_away(w) >> 16 : lanes::to_half(w));
       }
     }
+    if constexpr (V::kWeight == Dtype::kBfloat16) {  // The C library has no float16.
+      if (mode.emits_change) {
+        const PackOf<V::kWeight, N> fresh = weight;
+        weight = {};
+        GPUOPT_UNROLL
+        for (int j = 0; j < N; ++j) {
+          const Real old = decode<V::kWeight, N>(weight_, j);
+          weight.set(
+              j, round_bf16_ties_away(change_between(old, decode<V::kWeight, N>(fresh, j))) >> 16);
+        }
+      }
+    }
     if (live) {
-      weight.store(at.weight + i * bytes_of(V::kWeight));
+      weight.store((mode.emits_change ? at.change : at.weight) + i * bytes_of(V::kWeight));
       master.store(at.master + i * V::kMasterBytes);
     }
     if constexpr (kScaled && kHasMoments<typename V::Formula>) {

@@ -57,17 +57,19 @@ update_dense(i64 rows, i64 starts, i64 prepared, i64 row_count, i64 chunk_size) 
     } else if (alignment & Row::kGradAligned) {
       GPUOPT_NO_UNROLL
       for (; done + kTile <= count; done += kTile)
-        update_tile<V, V::kVector, kPacks, false>(at, grad, true, Mode::of(at.flags), done, count);
+        update_tile<V, V::kVector, kPacks, false>(at, grad, true, V::mode_of(at.flags), done,
+                                                  count);
     } else {
       GPUOPT_NO_UNROLL
       for (; done + kTile <= count; done += kTile)
-        update_tile<V, V::kVector, kPacks, false>(at, grad, false, Mode::of(at.flags), done, count);
+        update_tile<V, V::kVector, kPacks, false>(at, grad, false, V::mode_of(at.flags), done,
+                                                  count);
     }
   }
   // Tails and misaligned weights: neighbouring threads take neighbouring elements.
   GPUOPT_NO_UNROLL
   for (; done < count; done += 4 * kThreads)
-    update_tile<V, 1, 4, true>(at, grad, true, Mode::of(at.flags), done, count);
+    update_tile<V, 1, 4, true>(at, grad, true, V::mode_of(at.flags), done, count);
 }
 
 // Adds up one column of a run's gradient rows, in key order.

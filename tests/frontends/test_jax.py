@@ -8,7 +8,7 @@ import pickle
 import time
 from pathlib import Path
 
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=8"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # gpu-check sets "cuda,cpu", with the CUDA build.
 

@@ -24,7 +24,8 @@ static std::vector<std::vector<char>> stepped(const cpu::Isa& isa, Variant v) {
   const auto bytes = [&](int k) { return reinterpret_cast<u8*>(a[k].data()); };
   const cpu::Span span{
       a[0].data(),          a[1].data(), a[2].data(), {a[3].data(), a[4].data(), a[5].data()},
-      {bytes(6), bytes(7)}, a[8].data(), kBlocks,     64};
+      {bytes(6), bytes(7)}, a[8].data(), kBlocks,     64,
+      a[0].data()};
   Prepared prepared{};
   prepared.float32 = {1e4f, 0, 0.99f, 1e-4f, {0.9f, 0.1f, 0.8f, 0.2f, 1e-6f, 1e-6f, 0.3f, 0.4f}};
   if (v.weight == Dtype::kFloat64)
