@@ -73,7 +73,11 @@ class Packed:
 
 
 def pack(structure: Any, entries: Sequence[Entry], chosen: Sequence[bool]) -> Packed:
-    pieces: dict[str, list[jax.Array]] = {}
+    # Outside `jit`, JAX would compile a program for each shape and each run of pieces.
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(entries))
+    library: Any = jnp if is_traced else np
+    pieces: dict[str, list[Any]] = {}
+    firsts: dict[str, Any] = {}
     ends: dict[str, int] = {}
 
     def append(key: str, array: Any) -> Place:
@@ -81,10 +85,10 @@ def pack(structure: Any, entries: Sequence[Entry], chosen: Sequence[bool]) -> Pa
         name = place.flat_name
         start = ends.get(name, 0)
         ends[name] = start + place.padded_size
-        piece = jnp.ravel(array)
+        firsts.setdefault(name, array)
+        pieces.setdefault(name, []).append(library.asarray(array).ravel())
         if padding := place.padded_size - place.size:
-            piece = jnp.pad(piece, (0, padding))
-        pieces.setdefault(name, []).append(piece)
+            pieces[name].append(library.zeros(padding, array.dtype))
         return place._replace(start=start)
 
     pairs = list(zip(entries, chosen, strict=True))
@@ -93,9 +97,16 @@ def pack(structure: Any, entries: Sequence[Entry], chosen: Sequence[bool]) -> Pa
         for entry, is_chosen in pairs
     )
     loose = structure.unflatten([{} if is_chosen else entry for entry, is_chosen in pairs])
-    return Packed(
-        loose, {name: jnp.concatenate(pieces[name]) for name in pieces}, places, structure
-    )
+    flat = {name: _beside(firsts[name], library.concatenate(pieces[name])) for name in pieces}
+    return Packed(loose, flat, places, structure)
+
+
+def _beside(other: Any, array: Any) -> Any:
+    """On the devices of `other`, which is not sharded, if that was put there."""
+    if isinstance(array, jax.core.Tracer) or not getattr(other, "committed", False):
+        return jnp.asarray(array)
+    place = other.sharding
+    return jax.device_put(array, place.update(spec=jax.P()) if hasattr(place, "spec") else place)
 
 
 def unpack(packed: Packed) -> Tree:
