@@ -62,7 +62,15 @@ def has_schedule(rules: Sequence[Rule]) -> bool:
 def named_leaves(params: Tree) -> tuple[list[str], list[Any], Any]:
     pairs, structure = jax.tree.flatten_with_path(params)
     names = [f"params{jax.tree_util.keystr(path)}" for path, _ in pairs]
-    return names, [jnp.asarray(leaf) for _, leaf in pairs], structure
+    return names, [_as_array(*pair) for pair in zip(names, pairs, strict=True)], structure
+
+
+def _as_array(name: str, pair: tuple[Any, Any]) -> Any:
+    """State can be made from shapes alone."""
+    try:
+        return pair[1] if isinstance(pair[1], jax.ShapeDtypeStruct) else jnp.asarray(pair[1])
+    except TypeError:
+        raise TypeError(f"{name} is a {type(pair[1]).__name__}, not an array") from None
 
 
 def check_options(rules: Sequence[Rule], options: Options) -> None:
@@ -107,7 +115,8 @@ def _splits(spec: PartitionSpec) -> bool:
 
 
 def is_sharded(param: Any) -> bool:
-    return _splits(_placement(param)[1]) or bool(varying_axes(param))
+    varies = isinstance(param, jax.core.Tracer) and bool(varying_axes(param))
+    return varies or _splits(_placement(param)[1])
 
 
 def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Array]:
@@ -123,7 +132,9 @@ def _fresh_entry(rule: Rule, param: Any, options: Options) -> dict[str, jax.Arra
             else sharding
         )
         if not isinstance(param, jax.core.Tracer):
-            fresh = jnp.full(shape, value, dtype, device=place if param.committed else None)
+            fresh = jnp.full(
+                shape, value, dtype, device=place if getattr(param, "committed", True) else None
+            )
         elif array.is_number:  # Equal on all shards, which `full_like` would mark as varying.
             fresh = jnp.full(shape, value, dtype, device=place if any(spec) else None)
         else:  # Only explicit mesh axes show in a tracer's type.

@@ -84,25 +84,29 @@ def _cells(*numbers: float) -> list[str]:
     return [f"{x:.2f}" for x in numbers]
 
 
-def _beside_optax(gpt2: shapes.Shapes, many: shapes.Shapes, rounds: int) -> str:
-    cases = {
-        "AdamW fp32, GPT-2": (gpt2, "float32", None, False),
-        "Clip + AdamW fp32, GPT-2": (gpt2, "float32", 1.0, False),
-        "AdamW bf16, GPT-2": (gpt2, "bfloat16", None, False),
-        "AdamW fp32, 1,000 tensors of 1,024": (many, "float32", None, False),
-        "The same, `packed=True`": (many, "float32", None, True),
+def _beside_optax(quick: bool, rounds: int) -> str:
+    models = {"GPT-2": shapes.gpt2(), "ResNet-50": shapes.resnet50(), "LoRA": shapes.lora()}
+    rules = {"AdamW fp32": ("float32", None, 1), "Clip + AdamW fp32": ("float32", 1.0, 1.4)}
+    rules["AdamW bf16"] = "bfloat16", None, 2
+    cases: dict[str, Any] = {
+        f"{name}, {model}": (work, False, *rule)
+        for model, work in models.items()
+        for name, rule in rules.items()
     }
+    cases["AdamW fp32, 1,000 tensors of 1,024"] = shapes.many(1000), False, "float32", None, ""
+    cases["The same, `packed=True`"] = shapes.many(1000), True, "float32", None, ""
     rows = []
-    for name, (work, dtype, clip, packed) in cases.items():
-        sides = [_direct(AdamW(), max_grad_norm=clip, packed=packed), _optax_adamw(clip)]
-        (ours, our_first), (theirs, their_first) = _compare(sides, work, dtype, rounds)
-        # Alone, since it slows whichever step comes next.
+    for name, (work, packed, dtype, clip, target) in cases.items():
         tx = gpuopt.jax.as_optax(AdamW(), max_grad_norm=clip, packed=packed)
-        [(wrapped, _)] = _compare([_through_optax(tx)], work, dtype, rounds)
-        rows.append((name, *_cells(ours, theirs, theirs / ours, wrapped, our_first, their_first)))
-    columns = (
-        "Work; gpuopt ms; optax ms; Ratio; `as_optax` ms; gpuopt first call s; optax first call s"
-    )
+        direct = _direct(AdamW(), max_grad_norm=clip, packed=packed)
+        sides = [_optax_adamw(clip), _through_optax(tx), direct]
+        times = _compare(sides, shapes.many(3) if quick else work, dtype, rounds)
+        (theirs, their_first), (wrapped, our_first), (in_place, _) = times
+        ratios = _cells(theirs / wrapped, theirs / in_place)
+        rows.append(
+            (name, *_cells(theirs), ratios[0], target, ratios[1], *_cells(our_first, their_first))
+        )
+    columns = "Work; optax ms; `as_optax` ratio; Target; `step` ratio; First call s; optax's"
     return markdown.table(columns, rows)
 
 
@@ -135,8 +139,8 @@ def _many_leaves(work: shapes.Shapes, rounds: int) -> str:
 
 
 def report(quick: bool) -> str:
-    gpt2, many = (shapes.many(3), shapes.many(60)) if quick else (shapes.gpt2(), shapes.many(1000))
+    many = shapes.many(60 if quick else 1000)
     rounds = 1 if quick else 15
     versions = f"JAX {jax.__version__} and optax {optax.__version__}"
     heading = f"{versions} on {jax.devices()[0].device_kind}"
-    return "\n\n".join([heading, _beside_optax(gpt2, many, rounds), _many_leaves(many, rounds)])
+    return "\n\n".join([heading, _beside_optax(quick, rounds), _many_leaves(many, rounds)])

@@ -125,12 +125,21 @@ def assert_trees_equal(actual, expected):
 @pytest.mark.parametrize(("dtype", "options"), FORMATS)
 def test_as_optax_gives_the_direct_steps_weights_and_state(dtype, options):
     options = {**options, "max_grad_norm": 1.0, "seed": 3}
-    ours, state = optimized(gpuopt.jax.as_optax(RULES, **options), dtype=dtype)
-    expected, expected_state = stepped(RULES, dtype=dtype, **options)
-    if jnp.dtype(dtype).itemsize == 2:
-        assert_trees_equal((ours, state), (expected, expected_state))
-    else:  # The difference and the sum each round once.
-        assert_trees_close((ours, state), (expected, expected_state), 1e-6)
+    params, state = stepped(RULES, dtype=dtype, **options)
+    updates, ours = gpuopt.jax.as_optax(RULES, **options).update(tree(9, dtype), state, params)
+    expected, expected_state = gpuopt.jax.step(RULES, params, tree(9, dtype), state)
+    assert_trees_equal(ours, expected_state)
+    applied = optax.apply_updates(params, updates)
+    if jnp.dtype(dtype).itemsize > 2:  # The update and the sum each round once.
+        return assert_trees_close(applied, expected, 2e-7)
+    for leaves in zip(*map(jax.tree.leaves, (params, updates, applied, expected)), strict=True):
+        assert {leaf.dtype for leaf in leaves} == {jnp.dtype(dtype)}
+        old, update, new, wanted = (np.asarray(leaf, np.float64) for leaf in leaves)
+        # A difference of 16-bit numbers is one too, if they lie within a factor of two.
+        is_exact = (wanted / old >= 0.5) & (wanted / old <= 2)
+        assert np.all(
+            abs(new - wanted) <= np.where(is_exact, 0, abs(update) * jnp.finfo(dtype).eps)
+        )
 
 
 @pytest.mark.parametrize("master_weights", [False, True])
