@@ -1,24 +1,17 @@
 """Runs each recipe of docs/recipes.md, and checks what it leaves behind."""
 
 import copy
-import re
 import sys
-import types
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from gpuopt.optim import AdamW
-from tests.support.runs import ROOT
+from gpuopt.optim import EMA, AdamW
+from tests.package.recipes import run
 
 NO_DEPS = Path(sys.prefix) / "no-deps"  # Where `make setup` puts requirements/no-deps.txt.
-RECIPES = {
-    section.partition("\n")[0]: code
-    for section in (ROOT / "docs/recipes.md").read_text().split("\n## ")
-    if (code := "\n".join(re.findall(r"```python\n(.*?)```", section, re.DOTALL)))
-}
 each_format = pytest.mark.parametrize(
     ("dtype", "keywords"),
     [
@@ -31,16 +24,6 @@ each_format = pytest.mark.parametrize(
 )
 
 
-def run(title, with_torch=False, **given):
-    """The names that a recipe leaves. `with_torch` takes gpuopt out of it."""
-    code = RECIPES[title]
-    if with_torch:
-        code = code.replace("from gpuopt.optim", "from torch.optim")
-        code = re.sub(r"from gpuopt.* import use_gpuopt", "use_gpuopt = lambda x: x", code)
-    exec(code, given)
-    return types.SimpleNamespace(**given)
-
-
 def assert_same_weights(first, second, tolerance=0):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
 
@@ -51,7 +34,7 @@ def no_deps(monkeypatch):
     monkeypatch.syspath_prepend(NO_DEPS)
     yield
     for name in list(sys.modules):
-        if name.partition(".")[0] in ("timm", "torchtitan"):
+        if name.partition(".")[0] == "timm":
             del sys.modules[name]
 
 
@@ -127,6 +110,45 @@ def test_timm(no_deps, monkeypatch):
     assert_same_weights(ours.model, theirs.model, 1e-5)
 
 
+def test_diffusers(tmp_path):
+    """The loop and the hooks are as in its scripts, which no package ships."""
+    from accelerate import Accelerator
+    from diffusers import DDPMScheduler, EMAModel, UNet2DModel
+
+    def script(with_torch, steps, resume=False):
+        torch.manual_seed(0)
+        blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
+        unet = UNet2DModel(8, block_out_channels=[16], norm_num_groups=4, **blocks)
+        recipe, accelerator = run("diffusers", with_torch, unet=unet), Accelerator(cpu=True)
+        unet, optimizer = accelerator.prepare(unet, recipe.optimizer)
+        ema, noising, losses = recipe.ema, DDPMScheduler(), []
+        if resume:
+            accelerator.load_state(tmp_path)
+            saved = EMAModel.from_pretrained(tmp_path / "ema", UNet2DModel)
+            ema.load_state_dict(saved.state_dict())
+        for step in steps:
+            if step == 2 and not (with_torch or resume):
+                accelerator.save_state(tmp_path)
+                ema.save_pretrained(tmp_path / "ema")
+            torch.manual_seed(step)
+            (images, noise), times = torch.randn(2, 4, 3, 8, 8), torch.randint(1000, (4,))
+            predicted = unet(noising.add_noise(images, noise, times), times).sample
+            accelerator.backward(loss := (predicted - noise).square().mean())
+            accelerator.clip_grad_norm_(unet.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            ema.step(unet.parameters())
+            losses.append(loss.item())
+        ema.copy_to(unet.parameters())
+        return recipe, losses, unet(images, times).sample
+
+    (ours, losses, sample), (theirs, *expected) = script(False, range(5)), script(True, range(5))
+    assert isinstance(ours.optimizer, AdamW) and isinstance(ours.ema, EMA)
+    assert type(theirs.optimizer) is torch.optim.AdamW and type(theirs.ema) is EMAModel
+    torch.testing.assert_close([losses, sample], expected, rtol=1e-5, atol=1e-5)
+    assert_same_weights(script(False, range(2, 5), resume=True)[0].unet, ours.unet)
+
+
 def network(dtype):
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(64, 32), torch.nn.Linear(32, 4)).to(dtype)
@@ -139,30 +161,6 @@ def train(model, opt, seeds):
         if opt:
             opt.step()
             opt.zero_grad()
-
-
-@each_format
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_torchtitan(no_deps, tmp_path, dtype, keywords):
-    # Bare packages, since their `__init__` files import all of torchtitan's dependencies.
-    for name in ("torchtitan", "torchtitan.components", "torchtitan.components.optim"):
-        sys.modules[name] = types.ModuleType(name)
-        sys.modules[name].__path__ = [str(NO_DEPS.joinpath(*name.split(".")))]
-    from torchtitan.components.optim.utils import init_optim_state
-
-    recipe, model, unbroken = run("torchtitan"), network(dtype), network(dtype)
-    train(unbroken, AdamW(unbroken.parameters(), lr=1e-3, **keywords), range(4))
-    opt = recipe.make_optimizer(model, **keywords)
-    train(model, opt, range(2))
-    recipe.save(opt, tmp_path)
-
-    resumed = network(dtype)
-    opt = recipe.make_optimizer(resumed, **keywords)
-    init_optim_state(opt)  # As torchtitan does before each load.
-    resumed.load_state_dict(model.state_dict())
-    recipe.load(opt, tmp_path)
-    train(resumed, opt, range(2, 4))
-    assert_same_weights(resumed, unbroken)
 
 
 @each_format
