@@ -14,11 +14,13 @@ NEWEST := VENV=.venv-newest REQUIREMENTS=requirements/newest.txt
 LONG_RUNS := formats/test_precision.py step/test_training.py
 WITHOUT_TORCH := backends/test_sanitizers.py backends/test_disk_cache.py
 ON_THE_CPU := not on_numpy and not on_triton and not on_cupy
+TRAINERS ?= $(basename $(notdir $(wildcard requirements/trainers/*.txt)))
+SITE := -c 'import site; print(site.getsitepackages()[0])'
 ignore = $(addprefix --ignore=tests/,$(1))
 NATIVE := $(shell find kernels cmake -type f) CMakeLists.txt pyproject.toml
 C_FILES := $(shell find kernels examples perf tests -name '*.h' -o -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: setup demo test test-reversed test-packages test-oldest test-newest test-mock lint format perf gpu-check
+.PHONY: setup demo test test-reversed test-packages test-oldest test-newest test-mock test-trainers trainer-bases lint format perf gpu-check
 
 setup: $(VENV)/built
 
@@ -59,6 +61,26 @@ test-newest:
 
 test-mock:
 	$(MAKE) test $(NEWEST) $(MOCK) ARGS='tests/gpu tests/frontends/test_distributed.py $(ARGS)'
+
+test-trainers: $(addprefix test-trainer-,$(TRAINERS))
+
+# pytest would load the plugins of packages that the trainer's own versions hide.
+test-trainer-%: .venv-trainers/%/installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 .venv-trainers/$*/bin/python -m pytest -q --confcutdir tests/trainers \
+		tests/trainers/test_$(firstword $(subst -, ,$*)).py $(ARGS)
+
+# Each sees the packages of .venv beneath its own, or for torchtitan those of .venv-newest.
+.PRECIOUS: .venv-trainers/%/installed
+.venv-trainers/%/installed: BASE = $(if $(findstring torchtitan,$*),.venv-newest,.venv)/bin/python
+.venv-trainers/%/installed: requirements/trainers/%.txt | trainer-bases
+	$(BASE) -m venv --clear --without-pip $(@D)
+	echo "import site; site.addsitedir('$$($(BASE) $(SITE))')" >"$$($(@D)/bin/python $(SITE))/base.pth"
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts $$(sed '/#/d' $<)
+	sed -n 's/ *# no-deps//p' $< | xargs -r $(@D)/bin/python -m pip install --quiet --no-deps
+	touch $@
+
+trainer-bases: setup
+	$(if $(findstring torchtitan,$(TRAINERS)),$(MAKE) setup $(NEWEST))
 
 lint: setup
 	$(BIN)/ruff check .
