@@ -7,7 +7,8 @@ from gpuopt.optim import distributed
 from gpuopt.optim.distributed import check_ranks_agree
 from gpuopt.optim.muon.exchange import Exchange
 from gpuopt.optim.muon.iteration import Recipe
-from gpuopt.optim.muon.matrices import Cut, Stack
+from gpuopt.optim.muon.matrices import Scattering, Stack
+from gpuopt.optim.muon.shards import Cut
 from tests.support import ranks
 
 
@@ -22,14 +23,16 @@ def norms_combine(device, folder):
 def shards_reach_their_owner_and_return(device, folder):
     group, rank, world = dist.group.WORLD, dist.get_rank(), dist.get_world_size()
     check_ranks_agree(group, ["matrix"], torch.device(device), "different matrices")
-    stack = Stack(0, 0, 1, Recipe(2 * world, 8, (), 0, 1), Cut(group, True, (2,) * world))
-    exchange = Exchange(group, [[stack], *[[]] * (world - 1)])
+    cut = Cut((group,), tuple(((range(2 * k, 2 * k + 2),), (range(8),)) for k in range(world)))
+    recipe = Recipe(2 * world, 8, (), 0, 1)
+    stack = Stack(0, 0, 1, (recipe,), Scattering((2 * world, 8), (0, 1), 0, cut))
+    exchange = Exchange([group], [[stack], *[[]] * (world - 1)], [[0]] * (rank == 0))
     matrix = torch.arange(stack.size, dtype=torch.float32, device=device)
     own = matrix.chunk(world)[rank]
     shards, whole = own.half(), torch.zeros(stack.size * (rank == 0), device=device)
-    exchange.gather(shards, received := whole.half(), whole)
+    exchange.gather(stops := [shards, whole.half()], whole, staging=())
     assert rank or whole.equal(matrix)
-    exchange.scatter(-whole, received, shards)
+    exchange.scatter(-whole, stops, staging=())
     assert shards.float().equal(-own)
 
 

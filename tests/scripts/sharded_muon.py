@@ -140,7 +140,7 @@ def ranks_that_list_other_matrices_are_refused(device, folder):
     )
     random_grads(list(model.values()))(0)
     with pytest.raises(ValueError, match="different orders"):
-        Muon(muon_groups(model, head=())).step()
+        Muon(muon_groups(model, head=(), overrides={"a": {}, "b": {}})).step()
 
 
 def ddp_and_zero_keep_replicas_identical(device, folder):
