@@ -1,6 +1,7 @@
 """EMA on all backends: against diffusers' EMAModel, and through the calls of its scripts."""
 
 import copy
+import gc
 import inspect
 import math
 import pickle
@@ -204,6 +205,7 @@ def test_a_steady_step_calls_no_python_for_each_tensor():
     def calls(count):
         params = model(CPU, shapes=[(3,)] * count) + [torch.ones(3) for _ in range(count)]
         ema, events = run(make(CPU, params), params, 3), []
+        gc.collect()  # Or it may come amid the step, and call JAX's callback.
         sys.setprofile(lambda frame, event, _: events.append(event))
         try:
             ema.step(params)
