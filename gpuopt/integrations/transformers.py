@@ -4,10 +4,12 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from transformers import Trainer, TrainerCallback
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from gpuopt.integrations.trainer_optim import class_and_keywords, take_muon_hints
 from gpuopt.optim import FusedOptimizer, Muon, muon_groups
@@ -164,6 +166,7 @@ def use_gpuopt(
         patched.optimizer = optimizer
     _clip_in_the_kernel(trainer)
     _follow_accumulation(trainer)
+    _resume_on_the_host(trainer)
     return trainer
 
 
@@ -242,3 +245,34 @@ def _follow_accumulation(trainer: Any) -> None:
             return training_step(*args, **kwargs)
 
     trainer.training_step = step_if_last
+    trainer.add_callback(_HooksWhileTraining(trainer))
+
+
+class _HooksWhileTraining(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        # `auto_find_batch_size` begins again after a backward pass that has raised.
+        optimizer = _fused_optimizer(self._trainer)
+        optimizer.zero_grad()
+        optimizer._in_backward.abandon_step()
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        _fused_optimizer(self._trainer)._in_backward.release()  # For the model's next Trainer.
+
+
+def _resume_on_the_host(trainer: Any) -> None:
+    """With several processes, Trainer would read the whole state into each one's GPU."""
+    load = trainer._load_optimizer_and_scheduler
+
+    def load_on_the_host(checkpoint: str | None) -> None:
+        files = [Path(checkpoint or "", name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        is_plain = checkpoint and not trainer.is_fsdp_enabled and all(map(Path.is_file, files))
+        if not (is_plain and _fused_optimizer(trainer).options.state_device):
+            return load(checkpoint)  # type: ignore[no-any-return]
+        state, schedule = files
+        trainer.optimizer.load_state_dict(torch.load(state, "cpu", weights_only=True))
+        trainer.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
+
+    trainer._load_optimizer_and_scheduler = load_on_the_host

@@ -8,14 +8,14 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 from transformers.training_args import OptimizerNames
 
 import gpuopt.optim
 from gpuopt.integrations.trainer_optim import SERVED
 from gpuopt.integrations.transformers import use_gpuopt
 from tests.support.cases import each_format
-from tests.support.runs import assert_params_close, randn, raw
+from tests.support.runs import assert_params_close, randn, raw, snapshot
 from tests.support.targets import HAS_GPU
 from tests.support.trainers import logged, trainer, two_rates
 
@@ -90,6 +90,47 @@ def test_trainer_steps_inside_the_last_backward_of_each_group(tmp_path, optim, r
     whole = trained("whole", step_in_backward=True)
     resumed = trained("resumed", str(tmp_path / "whole/checkpoint-2"), step_in_backward=True)
     assert whole == resumed == trained("ordinary")
+
+
+def test_a_model_goes_on_with_another_trainer_and_back(tmp_path):
+    def trained(**options):
+        first = use_gpuopt(trainer(tmp_path, max_grad_norm=0), **options)
+        second = use_gpuopt(
+            Trainer(first.model, first.args, train_dataset=first.train_dataset), **options
+        )
+        for made in (first, second, first):
+            made.train()
+        return [raw(p) for p in first.model.parameters()]
+
+    assert trained(step_in_backward=True) == trained()
+
+
+def test_trainer_halves_a_batch_that_ran_out_of_memory_inside_backward(tmp_path):
+    def trained(**options):
+        made = use_gpuopt(trainer(tmp_path, max_grad_norm=0, auto_find_batch_size=True), **options)
+
+        def fail_once(grad):
+            handle.remove()
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        handle = made.model.transformer.wpe.weight.register_hook(fail_once)
+        made.train()
+        return [raw(p) for p in made.model.parameters()]
+
+    assert trained(step_in_backward=True) == trained()
+
+
+def test_trainer_reads_state_for_the_host_into_the_host(tmp_path, monkeypatch):
+    whole = use_gpuopt(trainer(tmp_path), state_device="cpu")
+    whole.train()
+    resumed = use_gpuopt(trainer(tmp_path / "again"), state_device="cpu")
+    resumed.create_optimizer_and_scheduler(4)
+    monkeypatch.setattr(type(resumed.args), "world_size", 2)
+    monkeypatch.setattr(type(resumed.args), "device", torch.device("meta"))
+    resumed._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-4"))
+    ours, saved = (snapshot(made.optimizer)[-1]["exp_avg"] for made in (resumed, whole))
+    assert ours == saved
+    assert resumed.lr_scheduler.last_epoch == 4
 
 
 def test_trainer_is_told_to_stop_clipping_for_a_step_inside_backward(tmp_path):
