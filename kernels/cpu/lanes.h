@@ -11,6 +11,10 @@
 #define GPUOPT_VECTOR_BYTES 32
 #elif !defined(GPUOPT_VECTOR_BYTES)
 #define GPUOPT_VECTOR_BYTES 16
+#ifdef __aarch64__  // Every such processor has NEON.
+#define GPUOPT_NEON
+#include <arm_neon.h>
+#endif
 #endif
 
 #ifdef GPUOPT_X86
@@ -89,6 +93,18 @@ GPUOPT_INLINE Doubles widen(HalfFloats x) { return GPUOPT_X86(cvtps_pd)(x); }
 
 using HalfIntegers = long long __attribute__((vector_size(GPUOPT_VECTOR_BYTES / 2)));
 GPUOPT_INLINE Words widen(Shorts x) { return Words(GPUOPT_X86(cvtepu16_epi32)(HalfIntegers(x))); }
+#elif defined(GPUOPT_NEON)
+GPUOPT_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+GPUOPT_INLINE Doubles fma(Doubles a, Doubles b, Doubles c) { return vfmaq_f64(c, a, b); }
+GPUOPT_INLINE Floats sqrt(Floats x) { return vsqrtq_f32(x); }
+GPUOPT_INLINE Doubles sqrt(Doubles x) { return vsqrtq_f64(x); }
+// As on x86, a NaN in `a` gives `b`. No caller has one in `b`.
+GPUOPT_INLINE Floats min(Floats a, Floats b) { return vminnmq_f32(a, b); }
+GPUOPT_INLINE Floats max(Floats a, Floats b) { return vmaxnmq_f32(a, b); }
+GPUOPT_INLINE Words min(Words a, Words b) { return vminq_u32(a, b); }
+GPUOPT_INLINE Words max(Words a, Words b) { return vmaxq_u32(a, b); }
+GPUOPT_INLINE Doubles widen(HalfFloats x) { return vcvt_f64_f32(x); }
+GPUOPT_INLINE Words widen(Shorts x) { return vmovl_u16(x); }
 #else
 #define GPUOPT_EACH_LANE(result, expression)                                              \
   for (unsigned j = 0; j < sizeof result / sizeof result[0]; ++j) result[j] = expression; \
@@ -120,6 +136,8 @@ GPUOPT_INLINE Words swap_halves(Words x) {
   const Integers from = _mm256_setr_epi8(2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13, 2, 3,
                                          0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13);
   return Words(_mm256_shuffle_epi8(Integers(x), from));
+#elif defined(GPUOPT_NEON)
+  return Words(vrev32q_u16(uint16x8_t(x)));
 #else
   return x << 16 | x >> 16;
 #endif
@@ -129,6 +147,8 @@ GPUOPT_INLINE Words swap_halves(Words x) {
 GPUOPT_INLINE Words add_high_half_below(Floats x, float limit, Words word) {
 #if GPUOPT_VECTOR_BYTES == 64  // A masked sum is one instruction.
   return abs(x) <= limit ? bits(x) + (word >> 16) : bits(x);
+#elif defined(GPUOPT_NEON)
+  return vsraq_n_u32(bits(x), word & vcaleq_f32(x, Floats{} + limit), 16);
 #else
   return bits(x) + (Words(abs(x) <= limit) & word >> 16);
 #endif
@@ -143,6 +163,17 @@ GPUOPT_INLINE Floats pick(Floats a, Floats b, Words from) {
   return picked;
 #else
   return __builtin_shuffle(a, b, from);
+#endif
+}
+
+GPUOPT_INLINE Words join_halves(Words low, Words high);
+
+// The high halves of both, in one word.
+GPUOPT_INLINE Words high_halves(Words low, Words high) {
+#ifdef GPUOPT_NEON
+  return vsriq_n_u32(high, low, 16);
+#else
+  return join_halves(low >> 16, high);
 #endif
 }
 
@@ -173,6 +204,24 @@ GPUOPT_INLINE Words unzip_bytes(const char* address) {
 GPUOPT_INLINE bool any_above(Words x, u32 limit) {
   return _mm256_movemask_ps(from_bits(limit - x));
 }
+#elif defined(GPUOPT_NEON)
+GPUOPT_INLINE Shorts to_shorts(Words x) { return vmovn_u32(x); }
+
+GPUOPT_INLINE void store_shorts(char* address, const Words (&x)[4]) {
+  store(address, vuzp1q_u16(uint16x8_t(x[0]), uint16x8_t(x[1])));
+  store(address + sizeof(Words), vuzp1q_u16(uint16x8_t(x[2]), uint16x8_t(x[3])));
+}
+
+GPUOPT_INLINE Words join_halves(Words low, Words high) {
+  return vbslq_u32(Words{} + 0xFFFFu, low, high);
+}
+
+GPUOPT_INLINE Words unzip_bytes(const char* address) {
+  const uint8x16_t from = {255, 0, 255, 2, 255, 4, 255, 6, 255, 1, 255, 3, 255, 5, 255, 7};
+  return Words(vqtbl1q_u8(vcombine_u8(load<uint8x8_t>(address), uint8x8_t{}), from));
+}
+
+GPUOPT_INLINE bool any_above(Words x, u32 limit) { return vmaxvq_u32(x) > limit; }
 #else
 GPUOPT_INLINE Shorts to_shorts(Words x) { return __builtin_convertvector(x, Shorts); }
 
@@ -218,6 +267,10 @@ GPUOPT_INLINE Floats from_half(Words x) { return from_half(to_shorts(x)); }
 GPUOPT_INLINE Words to_half(Floats x) {
   return widen(Shorts(GPUOPT_X86(cvtps_ph)(x, _MM_FROUND_TO_NEAREST_INT)));
 }
+#elif defined(GPUOPT_NEON)
+GPUOPT_INLINE Floats from_half(Shorts x) { return vcvt_f32_f16(float16x4_t(x)); }
+GPUOPT_INLINE Floats from_half(Words x) { return from_half(to_shorts(x)); }
+GPUOPT_INLINE Words to_half(Floats x) { return widen(Shorts(vcvt_f16_f32(x))); }
 #else
 #include "../soft_half.h"
 GPUOPT_INLINE Floats from_half(Shorts x) { return from_half(widen(x)); }

@@ -49,7 +49,7 @@ GPUOPT_INLINE Pair<Words> load_shorts(const char* at) {
 }
 
 GPUOPT_INLINE void store_high_halves(char* at, Words even, Words odd) {
-  lanes::store(at, lanes::join_halves(even >> 16, odd));
+  lanes::store(at, lanes::high_halves(even, odd));
 }
 
 GPUOPT_INLINE Pair<Floats> load_pair(const char* at, Dtype dtype) {

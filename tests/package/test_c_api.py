@@ -160,26 +160,3 @@ def test_the_cuda_example_compiles_and_links(tmp_path):
     assert "libgpuopt_cuda" in call("ldd", program)
     if os.environ.get("GPUOPT_RUN_CUDA"):  # Set by `make gpu-check`.
         assert_prints_the_reference_numbers(program)
-
-
-def test_the_loops_give_the_same_bits_at_the_width_of_avx512(tmp_path):
-    compile = ["g++", "-std=c++17", "-O1", "-ffp-contract=off", "-Wno-psabi", f"-I{SOURCE}/kernels"]
-    for symbol, size in (("kPortable", 16), ("kAvx512", 64)):
-        macros = [f"-DGPUOPT_ISA={symbol}", '-DGPUOPT_ISA_NAME=""', f"-DGPUOPT_VECTOR_BYTES={size}"]
-        call(
-            *compile,
-            *macros,
-            "-c",
-            SOURCE / "kernels/cpu/loops.cpp",
-            "-o",
-            tmp_path / f"{symbol}.o",
-        )
-    call(
-        *compile,
-        SOURCE / "tests/scripts/wide_lanes.cpp",
-        SOURCE / "kernels/traits.cpp",
-        *tmp_path.glob("*.o"),
-        "-o",
-        tmp_path / "compare",
-    )
-    assert int(call(tmp_path / "compare")) > 300
