@@ -41,6 +41,7 @@ class FusedOptimizer(torch.optim.Optimizer):
     rule_type: ClassVar[type[Rule]]
     default_max_grad_norm: ClassVar[float | None] = None
     can_step_in_backward: ClassVar[bool] = True
+    _given_so_far: set[torch.Tensor] | None = None  # While the constructor adds its groups.
 
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], **options: Unpack[TorchKeywords]
@@ -61,7 +62,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         groups.check_new_group(self.rule_type, defaults)
         self._start_afresh(chosen)
         self._inheritance.refuses_masters = options.get("master_weights") is False
+        self._given_so_far = set()
         torch.optim.Optimizer.__init__(self, given, defaults)
+        self._given_so_far = None
+        self._whole_step.note(self._reconciled_groups())
         self._in_backward.follow()
 
     def _start_afresh(self, options: Options) -> None:
@@ -144,15 +148,29 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._in_backward.follow()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._reconciled_groups()
+        if self._given_so_far is None or not self.param_groups:
+            self._reconciled_groups()
         if isinstance(param_group, dict):
             keywords.drop_placeholders(param_group)
             keywords.check_whole_optimizer_keys(param_group, self.options)
             groups.check_new_group(self.rule_type, self.defaults | param_group)
-        super().add_param_group(param_group)
+        if self._given_so_far is None:
+            super().add_param_group(param_group)
+            self._whole_step.note(self._reconciled_groups())
+        else:
+            self._add_given_group(param_group, self._given_so_far)
         self._inheritance.new_groups.append(param_group)
-        self._whole_step.note(self._reconciled_groups())
         self._in_backward.hook(param_group["params"])
+
+    def _add_given_group(self, group: dict[str, Any], earlier: set[torch.Tensor]) -> None:
+        """torch walks all earlier groups for each new one, so it is shown only the first."""
+        added, self.param_groups = self.param_groups, self.param_groups[:1]
+        super().add_param_group(group)
+        if not earlier.isdisjoint(group["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
+        earlier.update(group["params"])
+        added.append(group)
+        self.param_groups = added
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -162,6 +162,11 @@ class GroupReader:
         return groups
 
 
+def name_in(group: Mapping[str, Any], index: int, k: int) -> str:
+    given = group.get("param_names", ())
+    return f"parameter {given[k]!r}" if k < len(given) else f"parameter {k} of group {index}"
+
+
 class Names:
     """A parameter's name in messages, by its position among all groups."""
 
@@ -170,16 +175,11 @@ class Names:
 
     @functools.cached_property
     def _names(self) -> list[str]:
-        names = []
-        for index, group in enumerate(self._groups):
-            given = group.get("param_names", ())
-            for k in range(len(group["params"])):
-                names.append(
-                    f"parameter {given[k]!r}"
-                    if k < len(given)
-                    else f"parameter {k} of group {index}"
-                )
-        return names
+        return [
+            name_in(group, index, k)
+            for index, group in enumerate(self._groups)
+            for k in range(len(group["params"]))
+        ]
 
     def __call__(self, position: int) -> str:
         return self._names[position]

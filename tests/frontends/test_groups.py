@@ -282,3 +282,25 @@ def test_lazy_modules_save_and_load_before_their_first_call(name):
     optimizer.load_state_dict(trained.state_dict())
     lazy.load_state_dict(model.state_dict())
     assert snapshot(run(optimizer, 1, first=2)) == snapshot(run(trained, 1, first=2))
+
+
+@each_class
+def test_construction_looks_at_each_group_a_fixed_number_of_times(name):
+    class Counting(dict):
+        def __getitem__(self, key):
+            looks.append(key)
+            return super().__getitem__(key)
+
+    def count(groups):
+        looks.clear()
+        getattr(gpuopt.optim, name)([Counting(params=[torch.ones(2, 2)]) for _ in range(groups)])
+        return len(looks)
+
+    looks = []
+    assert count(200) < 11 * count(20)
+
+
+def test_a_parameter_in_two_of_many_groups_is_refused():
+    params = [torch.ones(2) for _ in range(3)]
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        gpuopt.optim.AdamW([{"params": [p]} for p in (*params, params[1])])

@@ -136,13 +136,12 @@ class Muon(FusedOptimizer, torch.optim.Muon):
         if lacking:
             raise ValueError(f"Muon has no option {lacking[0]}: give its group algorithm='adamw'")
         super().add_param_group(group)
-        rule, name_of = groups.rule_of(rules.Muon, group), groups.Names(self.param_groups)
+        rule = groups.rule_of(rules.Muon, group)
         assert isinstance(rule, rules.Muon)
-        before = sum(len(other["params"]) for other in self.param_groups[:-1])
         try:
-            for position, param in enumerate(group["params"], before):
+            for k, param in enumerate(group["params"]):
                 if not torch.nn.parameter.is_lazy(param):
-                    with Naming(name_of(position)):
+                    with Naming(groups.name_in(group, len(self.param_groups) - 1, k)):
                         rule.as_matrices(tuple(param.shape))
         except ValueError:
             self.param_groups.pop()
