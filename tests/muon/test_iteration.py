@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpuopt import rules
-from gpuopt.optim.muon import iteration
+from gpuopt.optim.muon import iteration, stepping
 from tests.support.runs import randn
 from tests.support.targets import CPU
 
@@ -98,3 +98,29 @@ def test_the_norm_of_a_large_matrix_does_not_fall_short(monkeypatch):
     monkeypatch.setattr(iteration, "dtype_for", lambda *_: torch.float32)
     normalised = update(ours, randn(2048, 1) * randn(1, 4096, seed=1), ns_steps=0)
     assert normalised.norm().item() == pytest.approx(1, abs=2e-6)
+
+
+def test_padded_matrices_step_as_each_would_alone(dtype, monkeypatch):
+    monkeypatch.setattr(stepping, "CPU_WAVE", 16 * 3 * 32 * 48)  # Three of them to a batch.
+    shapes = [(17, 33), (20, 47), *[(31, 40)] * 5, (32, 48), (47, 20), (3, 5), (2, 700)]
+    grads = [10.0**k * randn(*shape).roll(k) for k, shape in enumerate(shapes)]
+    grads[1][0, 0] = torch.nan
+    params = [torch.zeros_like(grad) for grad in grads]
+    for p, grad in zip(params, grads, strict=True):
+        p.grad = grad.clone()
+    ours(params, lr=1.0).step()
+    assert params[1].isnan().all()
+    del params[1], grads[1]
+    for p, grad in zip(params, grads, strict=True):
+        assert torch.equal(-p.double(), update(ours, grad))
+        assert error(-p.double(), grad) < (0.03 if dtype == torch.bfloat16 else 0.005)
+
+
+def test_the_products_do_not_grow_with_the_number_of_small_shapes(monkeypatch):
+    calls, iterate = [], iteration.iterate
+    monkeypatch.setattr(iteration, "iterate", lambda *a: calls.append(a) or iterate(*a))
+    params = [torch.zeros(rows, columns) for rows in range(17, 32) for columns in range(33, 48)]
+    for p in params:
+        p.grad = torch.ones_like(p)
+    ours(params).step()
+    assert len(calls) == 2  # A batch is a sixteenth of a wave.

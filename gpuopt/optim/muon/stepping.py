@@ -13,7 +13,7 @@ from gpuopt.dispatch.request import Request, Wave
 from gpuopt.errors import Naming
 from gpuopt.optim.distributed import check_ranks_agree
 from gpuopt.optim.groups import given_name
-from gpuopt.optim.muon import iteration, shards, waves
+from gpuopt.optim.muon import iteration, padding, shards, waves
 from gpuopt.optim.muon.exchange import Exchange
 from gpuopt.optim.muon.grouping import PATH_ATTRIBUTE
 from gpuopt.optim.muon.matrices import Stack, stacks_of
@@ -45,7 +45,9 @@ class _Layout:
         """The parameters at the positions `idle` have no gradient on this rank."""
         self.venue = venue
         me = shards.own_rank(venue.groups or ())
-        self._batches, parts_at = waves.batches_of(owned[me])
+        batches, parts_at = waves.batches_of(owned[me])
+        self._batches = [batch for batch in batches if not padding.padded(batch[0])]
+        self._padded = padding.padded_batches(batches, venue.limit // 16)
         self._exchange = None if venue.groups is None else Exchange(venue.groups, owned, parts_at)
         self._owned = sum(stack.size for stack in owned[me])
         pieces, self._held = [], 0
@@ -63,13 +65,16 @@ class _Layout:
         """The size and dtype of each part of a device's workspace."""
         wide = self.venue.arithmetic
         narrow = iteration.dtype_for(self.venue.torch_device, wide)
-        counts = [(r, (s.stop - s.start) // (r.rows * r.columns)) for r, s in self._batches]
+        padded = [(batch.recipe, batch.size) for batch in self._padded]
+        sizes = [(recipe, span.stop - span.start) for recipe, span in self._batches] + padded
+        counts = [(r, size // (r.rows * r.columns)) for r, size in sizes]
         spare = [count * iteration.spare_elements(r, narrow) for r, count in counts]
         own = [
             (self._owned, wide),
             (self._owned, narrow),
             (max([iteration.REHEARSAL_ELEMENTS, *spare]), narrow),
             (max((count * (r.rows + 1) for r, count in counts), default=0), wide),
+            *((max((size for _, size in padded), default=0), dtype) for dtype in (wide, narrow)),
         ]
         in_transit = self._exchange.sizes if self._exchange else []
         regions = {self.venue.device: own + [(size, wide) for size in in_transit]}
@@ -80,7 +85,7 @@ class _Layout:
         return regions
 
     def in_workspace(self, regions: Sequence[Tensor], staging: Sequence[Tensor] = ()) -> Wave:
-        directions, results, spare, norms, *in_transit = regions
+        directions, results, spare, norms, padded_in, padded_out, *in_transit = regions
         exchange = self._exchange
         emitted = in_transit[0] if exchange else directions
 
@@ -91,6 +96,8 @@ class _Layout:
                 exchange.gather(in_transit, directions, staging)
             for recipe, span in self._batches:
                 iteration.iterate(recipe, directions[span], results[span], spare, norms)
+            for batch in self._padded:
+                batch.iterate(directions, results, (padded_in, padded_out), spare, norms)
             if exchange:
                 exchange.scatter(results, in_transit, staging)
 
