@@ -69,7 +69,10 @@ def _active_tracer() -> str | None:
 def _check_storage(tensor: torch.Tensor) -> None:
     if not (_holds_its_values(type(tensor)) and tensor.numel()) or tensor._is_zerotensor():
         return
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.is_contiguous():
+        last = tensor.numel() - 1
+    else:
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
     if (held := tensor.untyped_storage().nbytes()) < needed:
         raise ArrayTypeError(
