@@ -179,9 +179,13 @@ GPUOPT_INLINE void factor_wide(const Row& row, const Statistics<T>& out, T facto
       GPUOPT_NO_UNROLL
       for (i64 column = left + threadIdx.x; column < right; column += kThreads) {
         T squares[kRows], of_column = 0;
-        GPUOPT_UNROLL
-        for (int r = 0; r < kRows; ++r)
-          squares[r] = r < live ? square_at<kGrad>(grad, r * width + column, factor) : 0;
+        const auto read_rows = [&](int count) {
+          const char* at = grad + column * bytes_of(kGrad);
+          GPUOPT_UNROLL
+          for (int r = 0; r < kRows; ++r, at += width * bytes_of(kGrad))
+            squares[r] = r < count ? square_at<kGrad>(at, 0, factor) : 0;
+        };
+        live < kRows ? read_rows(live) : read_rows(kRows);  // The constant saves the tests.
         GPUOPT_UNROLL
         for (int r = 0; r < kRows; ++r) sums[r] += squares[r], of_column += squares[r];
         out.add_to_column(run, column, of_column, first == top);
