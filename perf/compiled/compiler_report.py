@@ -1,8 +1,11 @@
-"""What the compilers make of AdamW in each format on sm_90, beside what an H100 can issue."""
+"""What the compilers make of each sweep on sm_90, beside what an H100 can issue."""
 
+from typing import NamedTuple
+
+from gpuopt.backends.gpu import Factor, Kernel, Measure
 from gpuopt.rules import FORMULAS
 from gpuopt.spec.formats import numpy_dtype
-from gpuopt.spec.table import Variant
+from gpuopt.spec.table import SweepKind, Variant
 from perf import markdown
 from perf.compiled import offline
 
@@ -55,7 +58,7 @@ def elements_in(loop: list[offline.Instruction], variant: Variant) -> float:
     return moved / int(bytes_moved(variant))
 
 
-def report() -> str:
+def _adamw_table() -> str:
     rows = []
     for name, variant in ADAMW_FORMATS.items():
         for backend in ("triton", "cupy"):
@@ -73,3 +76,55 @@ def report() -> str:
         "Issue slots used; Half-rate pipe used",
         rows,
     )
+
+
+class Sweep(NamedTuple):
+    kernel: Kernel
+    streamed: int  # Bytes for an element, to and from the GPU's memory.
+    cached: int = 0  # Those of its column's factor.
+    widths: tuple[int, ...] = (64, 128)  # Of the accesses that move both.
+
+
+def _in_bf16(formula: str, state: str = "bfloat16", weight: str = "bfloat16") -> Variant:
+    return Variant(FORMULAS[formula], weight, "bfloat16", state, master=False, sparse=False)
+
+
+# In bf16, which leaves half as many instructions for an element as fp32 does.
+SWEEPS = {
+    "Lamb, measure": Sweep(Measure(_in_bf16("Lamb")), 8),
+    "Lamb, update": Sweep(_in_bf16("Lamb"), 14),
+    "Prodigy, measure": Sweep(Measure(_in_bf16("ProdigyMomentum")), 12),
+    "Prodigy, update": Sweep(_in_bf16("ProdigyMomentum"), 14),
+    "Adafactor, factor": Sweep(Factor(SweepKind.FACTOR, "bfloat16"), 2, widths=(16,)),
+    "Adafactor, measure": Sweep(Measure(_in_bf16("Adafactor", "float32")), 4, cached=4),
+    "Adafactor, update": Sweep(_in_bf16("Adafactor", "float32"), 6, cached=4),
+    "Muon, emit": Sweep(_in_bf16("Muon", weight="float32"), 10),
+}
+ISSUE_TARGET = 0.6
+
+
+def cost_of(sweep: Sweep, backend: str) -> tuple[offline.Code, float]:
+    """Also the instructions that an element takes."""
+    code = offline.compile_for(backend, sweep.kernel)
+    loop = code.loop_of_accesses(sweep.widths)
+    elements = offline.bits_moved(loop, sweep.widths) / 8 / (sweep.streamed + sweep.cached)
+    return code, len(loop) / elements
+
+
+def _sweeps_table() -> str:
+    rows = []
+    for name, sweep in SWEEPS.items():
+        for backend in ("triton", "cupy"):
+            code, count = cost_of(sweep, backend)
+            share = count / (sweep.streamed * H100_INSTRUCTIONS_PER_BYTE)
+            load = f"{count:.1f}", f"{share:.0%}", f"{ISSUE_TARGET:.0%}"
+            rows.append((name, backend, code.registers, code.spilled_bytes, *load))
+    return markdown.table(
+        "Sweep in bf16; Backend; Registers; Spills; Instructions per element; Issue slots used; "
+        "Target",
+        rows,
+    )
+
+
+def report() -> str:
+    return f"{_adamw_table()}\n\n{_sweeps_table()}"

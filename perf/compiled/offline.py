@@ -4,7 +4,7 @@ import itertools
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ TARGETS = {
 }
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);")
 _DEFAULT = Tuning()
+_ALL_WIDTHS = (8, 16, 32, 64, 128)
 
 
 class StandInDriver:
@@ -101,21 +102,32 @@ class Code(NamedTuple):
         widest = max(map(average_width, self.loops()))
         loops = (loop for loop in self.loops() if average_width(loop) == widest)
         paths = map(_shortest_path, loops)
-        return min(paths, key=lambda path: len(path) / (sum(i.access_bits for i in path) or 1))
+        return min(paths, key=lambda path: len(path) / (bits_moved(path) or 1))
+
+    def loop_of_accesses(self, widths: Collection[int]) -> list[Instruction]:
+        """The shortest way round any loop, among those that move the most at these widths."""
+        paths = (_shortest_path(loop, widths) for loop in self.loops())
+        return min(paths, key=lambda path: _cost(path, widths))
 
 
-def _shortest_path(loop: list[Instruction]) -> list[Instruction]:
-    """Through the loop, among the paths that make the most accesses."""
+def bits_moved(path: list[Instruction], widths: Collection[int] = _ALL_WIDTHS) -> int:
+    return sum(i.access_bits for i in path if i.access_bits in widths)
 
-    def cost(path: list[Instruction]) -> tuple[int, int]:
-        return -sum(i.access_bits for i in path), len(path)
 
+def _cost(path: list[Instruction], widths: Collection[int]) -> tuple[int, int]:
+    return -bits_moved(path, widths), len(path)
+
+
+def _shortest_path(
+    loop: list[Instruction], widths: Collection[int] = _ALL_WIDTHS
+) -> list[Instruction]:
+    """Through the loop, among the paths that make the most accesses of these widths."""
     onwards: dict[int, list[Instruction]] = {loop[-1].address: loop[-1:]}
     for here, following in reversed(list(itertools.pairwise(loop))):
         falls_through = here.jump is None or here.conditional or "P" in here.operands
         targets = [here.jump, *[following.address] * falls_through]
         if paths := [onwards[target] for target in targets if target in onwards]:
-            onwards[here.address] = [here, *min(paths, key=cost)]
+            onwards[here.address] = [here, *min(paths, key=lambda path: _cost(path, widths))]
     return onwards.get(loop[0].address, loop)
 
 
