@@ -90,6 +90,15 @@ def test_the_narrow_formats_stay_near_their_instruction_targets(backend):
     assert len(shares) == 2 and max(shares) < 1.05
 
 
+@pytest.mark.parametrize("backend", ["triton", "cupy"])
+def test_muons_first_pass_has_a_loop_for_the_usual_options(backend):
+    script = f"""
+        from perf.compiled import compiler_report as report
+        print(report.cost_of(report.SWEEPS["Muon, emit"], "{backend}")[1])
+    """
+    assert float(python("-c", textwrap.dedent(script)).stdout) < 17.5  # The general one takes 19.5.
+
+
 MAIN_LOOP_WIDTHS = """
 from gpuopt.spec.table import Variant
 from gpuopt.rules import FORMULAS

@@ -163,7 +163,7 @@ def _update_constants(variant: Variant, tuning: Tuning, ptx: bool) -> UpdateCons
     if (
         not (ptx and rounds)
         or variant.formula.is_factored
-        or any(slot.coding is Coding.FINE for slot in slots)
+        or (variant.state == "uint8" and any(slot.coding is Coding.FINE for slot in slots))
     ):
         return constants
     # With 8-bit state, a tile twice as long halves the instructions that go to its six addresses.
