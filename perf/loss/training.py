@@ -37,16 +37,26 @@ class Length(NamedTuple):
     batch: int
 
 
+def _whole_matrices(model: gpt.GPT) -> tuple[list[Any], list[Any]]:
+    """Muon's parameters and the rest. torch's Muon cannot split a fused weight."""
+    both: tuple[list[Any], list[Any]] = [], []
+    for group in gpuopt.optim.muon_groups(model):
+        both[group.get("algorithm") == "adamw"].extend(group["params"])
+    return both
+
+
 def _ours(rule: str, options: dict[str, Any], model: gpt.GPT) -> list[Optimizer]:
     arguments = {**_SETTINGS, **options, "max_grad_norm": _CLIP}
     if rule == "Muon":
-        return [gpuopt.optim.Muon(gpuopt.optim.muon_groups(model), **_MUON, **arguments)]
+        matrices, rest = _whole_matrices(model)
+        groups = [{"params": matrices}, {"params": rest, "algorithm": "adamw"}]
+        return [gpuopt.optim.Muon(groups, **_MUON, **arguments)]
     return [gpuopt.optim.AdamW(model.parameters(), **arguments)]
 
 
 def _torchs(rule: str, model: gpt.GPT) -> list[Optimizer]:
     if rule == "Muon":
-        matrices, rest = (group["params"] for group in gpuopt.optim.muon_groups(model))
+        matrices, rest = _whole_matrices(model)
         muon = torch.optim.Muon(matrices, **_MUON, **_SETTINGS)
         return [muon, torch.optim.AdamW(rest, fused=True, **_SETTINGS)]
     return [torch.optim.AdamW(model.parameters(), fused=True, **_SETTINGS)]
