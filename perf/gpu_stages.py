@@ -62,7 +62,7 @@ def _checks(limit_s: int) -> Phase:
         "--error-exitcode=1",
         "--report-api-errors=no",  # torch and CuPy probe with calls that may fail.
         "--launch-timeout=0",
-        "--kernel-name=regex=update_|partial_norms|total_norm|prepare",
+        "--kernel-name=regex=update_|partial_norms|total_|prepare|measure|factor",
     ]
     exercise: Command = [*_PYTHON, "tests.gpu.exercise"]
     # What is left out has no test on these backends, and needs further packages.

@@ -13,6 +13,11 @@ VARIANTS = [
     Variant(FORMULAS["Adadelta"], "float64", "float64", "float64", master=False, sparse=False),
     Variant(FORMULAS["Adagrad"], "bfloat16", "float32", "uint8", master=False, sparse=True),
     Variant(FORMULAS["Momentum"], "float16", "float16", "float32", master=True, sparse=True),
+    *(
+        Variant(FORMULAS[name], "bfloat16", "bfloat16", "bfloat16", master=False, sparse=False)
+        for name in ("Lamb", "ProdigyMomentum", "TransformersAdafactorMomentum")
+    ),
+    Variant(FORMULAS["Muon"], "float32", "bfloat16", "uint8", master=False, sparse=False),
 ]
 
 for backend in ("cupy", "triton"):
