@@ -66,6 +66,10 @@ def test_tritons_paired_arithmetic_for_blackwell_agrees_with_numpy(state):
 
 def test_tritons_branches_for_amd_agree_with_numpy_in_the_interpreter():
     verified = python(
-        "-m", "gpuopt.cli", "verify", "--backend=triton", env={"TRITON_INTERPRET": "1"}
+        "-m",
+        "tests.scripts.interpreted",
+        "verify",
+        "--backend=triton",
+        env={"TRITON_INTERPRET": "1"},
     )
     assert "interpreted on the host" in verified.stdout
