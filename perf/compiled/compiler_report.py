@@ -5,7 +5,8 @@ from typing import NamedTuple
 from gpuopt.backends.gpu import Factor, Kernel, Measure
 from gpuopt.rules import FORMULAS
 from gpuopt.spec.formats import numpy_dtype
-from gpuopt.spec.table import SweepKind, Variant
+from gpuopt.spec.rule import SweepKind
+from gpuopt.spec.table import Variant
 from perf import markdown
 from perf.compiled import offline
 

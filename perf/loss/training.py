@@ -49,7 +49,7 @@ def _ours(rule: str, options: dict[str, Any], model: gpt.GPT) -> list[Optimizer]
     arguments = {**_SETTINGS, **options, "max_grad_norm": _CLIP}
     if rule == "Muon":
         matrices, rest = _whole_matrices(model)
-        groups = [{"params": matrices}, {"params": rest, "algorithm": "adamw"}]
+        groups: Any = [{"params": matrices}, {"params": rest, "algorithm": "adamw"}]
         return [gpuopt.optim.Muon(groups, **_MUON, **arguments)]
     return [gpuopt.optim.AdamW(model.parameters(), **arguments)]
 

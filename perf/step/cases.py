@@ -301,10 +301,11 @@ def all_cases(device: str, quick: bool) -> list[Case]:
         *_cliff_cases(gpt2, count),
     ]
     small: shapes.Shapes = [(32, 64)] * 200
+    varied: shapes.Shapes = [(16 + 5 * (k // 20), 24 + 7 * (k % 20)) for k in range(500)]
     for name, matrices, ratio in (
         ("GPT-2's matrices", shapes.gpt2_matrices(), 1.25),
         ("200 matrices of 32 x 64", small, 10),
-        ("500 small shapes", [(16 + 5 * (k // 20), 24 + 7 * (k % 20)) for k in range(500)], 1.25),
+        ("500 small shapes", varied, 1.25),
     ):
         peer = Peer("torch Muon", _from("torch.optim", "Muon"), Target(ratio, ratio))
         cases.append(Case(f"Muon, {name}", work(matrices), "Muon", [peer], headline=True))
