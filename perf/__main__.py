@@ -16,7 +16,7 @@ _COMMANDS = {
     "sweep": "GPU launch parameters",
     "compiler": "what the compilers make of each format; needs no GPU",
     "startup": "import time, and the first GPU step: cold, and in a second process",
-    "host": "the host's time on the way to a GPU, and the first step; needs no GPU",
+    "host": "the host's time on the way to a GPU, and without a GPU the first step",
     "memory": "peak bytes a parameter over whole training steps",
     "backward": "backward with the step inside, and on a GPU the rate of state on the host",
     "training": "a short bf16 run in each format, which must reach torch's loss",
@@ -88,7 +88,7 @@ def _convergence(arguments: argparse.Namespace) -> None:
     print(f"Target {'met' if convergence.report(arguments.out) else 'missed'}")
 
 
-def _text_reports(arguments: argparse.Namespace) -> Iterator[str]:
+def _text_reports(arguments: argparse.Namespace, backends: list[str]) -> Iterator[str]:
     """Each replaces the one before, so that a run cut short leaves its figures."""
     if arguments.command == "jax":
         from perf.step import jax_bench
@@ -97,7 +97,7 @@ def _text_reports(arguments: argparse.Namespace) -> Iterator[str]:
     elif arguments.command == "host":
         from perf.step import host
 
-        yield host.report(arguments.quick)
+        yield host.report(arguments.device, backends, arguments.quick)
     elif arguments.command == "memory":
         from perf.step import memory
 
@@ -178,7 +178,7 @@ def main() -> None:
             parser.error("sweep needs a GPU, or TRITON_INTERPRET=1 with --backend triton --quick")
         sweep.sweep(arguments.device, backends, arguments.quick, arguments.out)
     else:
-        for text in _text_reports(arguments):
+        for text in _text_reports(arguments, backends):
             (arguments.out / f"{arguments.command}.md").write_text(text + "\n")
         print(text)
 

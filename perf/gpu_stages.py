@@ -114,6 +114,7 @@ def on_gpu(backends: Sequence[str]) -> list[Phase]:
         _perf("training", 200, "training", *chosen) | _checks(200),
         _perf("backward", 45, "backward", "--device=cuda"),
         _perf("memory", 30, "memory", "--device=cuda"),
+        _perf("host", 20, "host", *chosen),
         _perf("bench", 75, *bench, "--headline=skip", TEARDOWN_CUPTI="1"),
         _perf("sweep", 75, "sweep", *chosen),
         _perf("startup", 90, "startup", "--device=cuda"),

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from perf.step import shapes
 from perf.step.contenders import Contender, Factory, Work
 from perf.step.measure import time_step
 
-TARGET_US, FIRST_STEP_TARGET = 1, 2
+STEP_TARGET_US, TARGET_US, FIRST_STEP_TARGET = 60, 0.6, 2
 
 
 @contextlib.contextmanager
@@ -58,6 +59,34 @@ def _way_to_a_gpu(counts: list[int], rounds: int) -> str:
     return markdown.table(columns, rows)
 
 
+def _back_to_back_us(factory: Factory, count: int, rounds: int) -> float:
+    """With no wait between steps, at which the mock driver would run kernels on the host."""
+    params = [torch.zeros(32, device="cuda") for _ in range(count)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer, times = factory(params), []
+    for k in range(rounds + 1):
+        optimizer.param_groups[0]["lr"] = 1e-3 / (1 + k)
+        start = time.perf_counter()
+        optimizer.step()
+        times.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return 1e6 * statistics.median(times[1:])
+
+
+def _with_a_driver(counts: list[int], rounds: int, names: list[str]) -> str:
+    """Until `step` returns, with the real device guard and launcher."""
+    rows = []
+    for backend, limit in itertools.product(names, (None, 1.0)):
+        factory = functools.partial(gpuopt.optim.AdamW, backend=backend, max_grad_norm=limit)
+        times = [_back_to_back_us(factory, count, rounds) for count in counts]
+        each = (times[-1] - times[0]) / (counts[-1] - counts[0])
+        rows.append((backend, bool(limit), *(f"{us:.0f}" for us in times), f"{each:.2f}"))
+    columns = "; ".join(f"us for {count:,}" for count in counts)
+    table = markdown.table(f"Backend; Clip; {columns}; Each further one", rows)
+    return f"{table}\n\nThe target is {STEP_TARGET_US} us, and {TARGET_US} us for each tensor."
+
+
 def _first_step_ms(factory: Factory, count: int) -> float:
     contender = Contender(Work(shapes.many(count, 32)), "cpu", factory)
     contender.prepare()
@@ -81,7 +110,9 @@ def _first_steps(counts: list[int]) -> str:
     )
 
 
-def report(quick: bool) -> str:
+def report(device: str, names: list[str], quick: bool) -> str:
     counts = [1, 10] if quick else [1, len(shapes.lora()), 1000]
+    if device == "cuda":
+        return _with_a_driver(counts, 3 if quick else 50, names)
     first_steps = _first_steps([10] if quick else [1000, 100_000])
     return f"{_way_to_a_gpu(counts, 3 if quick else 300)}\n\n{first_steps}"
