@@ -17,6 +17,7 @@ _COMMANDS = {
     "compiler": "what the compilers make of each format; needs no GPU",
     "startup": "import time, and the first GPU step: cold, and in a second process",
     "host": "the host's time on the way to a GPU, and without a GPU the first step",
+    "interfaces": "AdamW on the CPU through arrays and Trainer, and converting its checkpoints",
     "memory": "peak bytes a parameter over whole training steps",
     "backward": "backward with the step inside, and on a GPU the rate of state on the host",
     "training": "a short bf16 run in each format, which must reach torch's loss",
@@ -98,6 +99,10 @@ def _text_reports(arguments: argparse.Namespace, backends: list[str]) -> Iterato
         from perf.step import host
 
         yield host.report(arguments.device, backends, arguments.quick)
+    elif arguments.command == "interfaces":
+        from perf.step import interfaces
+
+        yield from interfaces.reports(arguments.quick)
     elif arguments.command == "memory":
         from perf.step import memory
 
