@@ -162,6 +162,29 @@ GPUOPT_INLINE void factor_narrow(const Row& row, const Statistics<T>& out, T fac
   }
 }
 
+struct Band {
+  const char* grad;  // Its first row.
+  i64 width, run;
+  bool leads_run;
+};
+
+// A thread's columns of the first `live` rows, each added to its row's sum and its column's.
+template <Dtype kGrad, class T, int kRows>
+GPUOPT_INLINE void add_band(T (&sums)[kRows], const Statistics<T>& out, Band band, i64 left,
+                            i64 right, int live, T factor) {
+  GPUOPT_NO_UNROLL
+  for (i64 column = left + threadIdx.x; column < right; column += kThreads) {
+    const char* at = band.grad + column * bytes_of(kGrad);
+    T squares[kRows], of_column = 0;
+    GPUOPT_UNROLL
+    for (int r = 0; r < kRows; ++r, at += band.width * bytes_of(kGrad))
+      squares[r] = r < live ? square_at<kGrad>(at, 0, factor) : 0;
+    GPUOPT_UNROLL
+    for (int r = 0; r < kRows; ++r) sums[r] += squares[r], of_column += squares[r];
+    out.add_to_column(band.run, column, of_column, band.leads_run);
+  }
+}
+
 // Neighbouring threads take neighbouring columns of kRows rows, and keep a sum for each row.
 template <Dtype kGrad, class T>
 GPUOPT_INLINE void factor_wide(const Row& row, const Statistics<T>& out, T factor, i64 run) {
@@ -171,24 +194,16 @@ GPUOPT_INLINE void factor_wide(const Row& row, const Statistics<T>& out, T facto
   const i64 top = runs.first_row(row, run), end = runs.first_row(row, run + 1), width = row.width;
   for (i64 first = top; first < end; first += kRows) {
     const char* grad = global<const char>(row.grad) + first * width * bytes_of(kGrad);
+    const Band band{grad, width, run, first == top};
     const int live = int(end - first);
     double total = 0;  // Of the row that has this thread's number.
     for (i64 left = 0; left < width; left += kSummedColumns) {
       const i64 right = left + kSummedColumns < width ? left + kSummedColumns : width;
       T sums[kRows] = {};
-      GPUOPT_NO_UNROLL
-      for (i64 column = left + threadIdx.x; column < right; column += kThreads) {
-        T squares[kRows], of_column = 0;
-        const auto read_rows = [&](int count) {
-          const char* at = grad + column * bytes_of(kGrad);
-          GPUOPT_UNROLL
-          for (int r = 0; r < kRows; ++r, at += width * bytes_of(kGrad))
-            squares[r] = r < count ? square_at<kGrad>(at, 0, factor) : 0;
-        };
-        live < kRows ? read_rows(live) : read_rows(kRows);  // The constant saves the tests.
-        GPUOPT_UNROLL
-        for (int r = 0; r < kRows; ++r) sums[r] += squares[r], of_column += squares[r];
-        out.add_to_column(run, column, of_column, first == top);
+      if (live < kRows) {
+        add_band<kGrad>(sums, out, band, left, right, live, factor);
+      } else {  // The constant saves the tests.
+        add_band<kGrad>(sums, out, band, left, right, kRows, factor);
       }
       GPUOPT_UNROLL
       for (int r = 0; r < kRows; ++r) {
