@@ -108,7 +108,7 @@ def each_matrix_is_iterated_whole_and_once(device, folder):
     with mock.patch.object(iteration, "iterate", wraps=iteration.iterate) as spy:
         Muon(params).step()
     sizes = [len(call.args[1]) for call in spy.call_args_list]
-    assert gathered(sizes) == [[2 * 7 * 32]] * world
+    assert gathered(sizes) == [[2 * 8 * 32]] * world  # Padded to 8 rows.
 
 
 def all_ranks_skip_together_even_without_gradients(device, folder):
