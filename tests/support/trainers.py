@@ -25,9 +25,11 @@ def trainer(folder, dtype=torch.float32, **arguments):
         "disable_tqdm": True,
         "optim": "adamw_torch",
     }
+    chosen = TrainingArguments(folder, **usual | arguments)
+    chosen._n_gpu = min(chosen.n_gpu, 1)  # With more, DataParallel would enlarge the batch.
     return Trainer(
         GPT2LMHeadModel(config).to(dtype),
-        TrainingArguments(folder, **usual | arguments),
+        chosen,
         train_dataset=[{"input_ids": x, "labels": x} for x in tokens],
     )
 
