@@ -24,10 +24,11 @@ struct Static {
   static constexpr int kVector =
       vector_elements({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   // Enough not to spill. Plain formats stay at 64, which keeps half of a multiprocessor's threads.
-  static constexpr int kRegisters = kWeight == Dtype::kFloat64 || kIsFactored<Formula> ? 128
-                                    : kState == Dtype::kUint8 ? kRegistersFor8Bit
-                                    : kSlots >= 3 || kHasMaster || kWeight != kGrad ? 80
-                                                                                    : 64;
+  static constexpr int kRegisters =
+      kWeight == Dtype::kFloat64 || kIsFactored<Formula>                ? 128
+      : kState == Dtype::kUint8                                         ? kRegistersFor8Bit
+      : kSlots >= 3 || kHasMaster || kWeight != kGrad || kMayEmitChange ? 80
+                                                                        : 64;
   static constexpr bool kRoundsWeight =
       rounds_weight({0, kSlots, kWeight, kGrad, kState, kHasMaster, {}});
   // Only formats that round have so many instructions that a loop for the usual Mode pays.
