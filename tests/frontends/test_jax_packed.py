@@ -25,6 +25,7 @@ from tests.frontends.test_jax_recipes import (
     through_flax,
     through_orbax,
 )
+from tests.support.nnx_training import trained_leaves
 
 # More leaves than one call takes, and one that is too large to pack.
 SHAPES = {
@@ -99,14 +100,7 @@ def test_nnx_optimizer_holds_packed_state():
         model = nnx.Linear(32, 8, rngs=nnx.Rngs(0))
         tx = gpuopt.jax.as_optax(AdamW(0.125), packed=packed)
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-
-        @nnx.jit
-        def train(model, optimizer):
-            optimizer.update(model, nnx.grad(lambda m: jnp.square(m(X) - 1).mean())(model))
-
-        for _ in range(2):
-            train(model, optimizer)
-        return jax.tree.leaves(nnx.state(model))
+        return trained_leaves(model, optimizer, X, steps=2)
 
     assert_trees_equal(trained(True), trained(False))
 

@@ -19,6 +19,7 @@ from flax.training.train_state import TrainState
 
 import gpuopt.jax
 from gpuopt.rules import SGD, AdamW, Lion, NAdam
+from tests.support.nnx_training import trained_leaves
 from tests.support.runs import ROOT, python
 
 SHAPES = {"body": {"w": (8, 64), "b": (8,)}, "head": [(4, 32), (4,)]}
@@ -220,14 +221,7 @@ def test_nnx_optimizer_follows_optax(rules):
             nnx.Linear(32, 8, rngs=nnx.Rngs(0)), nnx.Linear(8, 1, rngs=nnx.Rngs(1))
         )
         optimizer = nnx.Optimizer(model, make_tx(nnx.state(model, nnx.Param)), wrt=nnx.Param)
-
-        @nnx.jit
-        def step(model, optimizer):
-            optimizer.update(model, nnx.grad(lambda m: jnp.square(m(X) - 1).mean())(model))
-
-        for _ in range(4):
-            step(model, optimizer)
-        return jax.tree.leaves(nnx.state(model))
+        return trained_leaves(model, optimizer, X, steps=4)
 
     def ours(params):
         return gpuopt.jax.as_optax(

@@ -20,6 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import gpuopt.jax
 from gpuopt.rules import AdamW, NAdam
+from tests.support.nnx_training import trained_leaves
 
 SHAPES = {"w": (8, 64), "b": (8,)}
 MATRICES = {"w": True, "b": False}
@@ -151,14 +152,7 @@ def with_nnxs_annotations(make, dtype):
         optimizer = nnx.Optimizer(model, make(), wrt=nnx.Param)
         state = nnx.state(optimizer)
         assert specs_of_matrices(state, nnx.get_partition_spec(state)) == [P("x", None)] * 2
-
-        @nnx.jit
-        def step(model, optimizer):
-            optimizer.update(model, nnx.grad(lambda m: jnp.square(m(X) - 1).mean())(model))
-
-        for _ in range(2):
-            step(model, optimizer)
-    return jax.tree.leaves(nnx.state(model))
+        return trained_leaves(model, optimizer, X, steps=2)
 
 
 def on_nnx_states(make, dtype):
