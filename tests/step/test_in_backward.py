@@ -260,6 +260,61 @@ def test_a_second_optimizer_is_refused():
     assert_refused(optimizer, model(0).backward, "second optimizer")
 
 
+@pytest.mark.parametrize("kind", [torch.optim.SGD, AdamW])
+@pytest.mark.parametrize("comes_first", [False, True])
+def test_an_ordinary_optimizer_that_would_get_no_gradient_is_refused(kind, comes_first):
+    model, optimizer = make(step_in_backward=True)
+    second = kind(model.table.parameters())
+    model(0).backward()
+    if not comes_first:
+        optimizer.step()
+    assert_refused(optimizer, second.step, f"{kind.__name__}.*no gradient.*step_in_backward")
+
+
+class Container(torch.optim.Optimizer):
+    """As torchtitan's, it lists the parameters of the optimizer that it steps."""
+
+    def __init__(self, inner):
+        super().__init__([p for group in inner.param_groups for p in group["params"]], {})
+        self.inner = inner
+
+    def step(self, closure=None):
+        self.inner.step(closure)
+
+
+def test_other_optimizers_that_miss_nothing_are_not_refused():
+    model, optimizer = make(step_in_backward=True)
+    container, beside = Container(optimizer), torch.optim.SGD([torch.ones(1)])
+    for step in range(3):
+        if step % 2:
+            container.step(lambda step=step: model(step).backward())
+        else:
+            model(step).backward()
+            beside.step()
+            container.step()
+        beside.step()
+        container.step()  # Without gradients.
+    assert snapshot(optimizer) == train(*make())
+    second = torch.optim.SGD(model.parameters())
+    train(model, optimizer, [1])
+    with optimizer.accumulating():
+        model(2).backward()  # It leaves out a layer that the last step updated.
+    second.step()
+    assert model.table.weight.grad is not None
+    train(model, optimizer, [3])
+    model.requires_grad_(False)
+    second.step()
+
+
+def test_another_optimizer_still_compiles():
+    train(*make(step_in_backward=True), [0])
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.ones(2)
+    other = torch.optim.SGD([weight], lr=0.5)
+    torch.compile(lambda: other.step(), backend="eager")()
+    assert weight.tolist() == [0.5, 0.5]
+
+
 @pytest.mark.parametrize("accumulates", [False, True])
 def test_a_second_backward_is_refused_and_the_run_can_go_on(accumulates):
     model, optimizer = make(step_in_backward=True)

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from gpuopt.optim import groups
 from gpuopt.optim.backward import engine, refusals
 from gpuopt.optim.backward.buckets import Bucket, Buckets, Member, members_of
+from gpuopt.optim.backward.starved import FreedGradients
 from gpuopt.state.parameter import Group, reserve_pinned
 
 _CLOSELY_WATCHED_STEPS = 2
@@ -62,6 +63,7 @@ class BackwardStepper:
         self._accumulations, self._has_accumulated = 0, False
         self._step: _Step | None = None
         self._steps = 0
+        self._freed = FreedGradients()
         # If so, only an earlier pass tells whose gradient comes whole.
         self._may_come_in_parts: bool | None = None
         self._whole: set[Member] = set()
@@ -102,6 +104,7 @@ class BackwardStepper:
         if not self._handles:
             self.abandon_step()
             _hooked.discard(self)
+            self._freed.forget()
             self._params, self._members = [], {}
             vars(self).pop("_buckets", None)
 
@@ -161,6 +164,7 @@ class BackwardStepper:
                 "`with optimizer.accumulating():`"
             )
         if self._accumulations:
+            self._freed.forget()
             return None
         roots = engine.running_roots()
         if step is None and (step := self._begin(roots)) is None:
@@ -199,6 +203,7 @@ class BackwardStepper:
         if self._may_come_in_parts is None:
             self._may_come_in_parts = engine.may_give_parts(roots)
         self._buckets.start_over()
+        self._freed.note(step.written)
         self._step = step
         return step
 
@@ -262,6 +267,7 @@ class BackwardStepper:
 
     def serve_unseen(self, params: list[torch.Tensor]) -> None:
         """After a step whose gradients no hook has seen."""
+        self._freed.strangers.clear()
         for param in params:
             param.grad = None
             if id(param) in self._handles:  # `swap_tensors` leaves autograd without them.
@@ -273,6 +279,7 @@ class BackwardStepper:
         assert step is not None
         were_edited = step.versions != list(map(_VERSION, step.weights))
         self._steps += 1
+        self._freed.strangers.clear()
         try:
             self._end_watch()
             self._buckets.finish()
