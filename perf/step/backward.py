@@ -1,9 +1,8 @@
 """The time that the two ways to save memory take."""
 
 import functools
-import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from gpuopt.optim import AdamW
 from perf import markdown
+from perf.step.turns import in_turns
 
 INSIDE_TARGET, HOST_TARGET = 1, 0.8
 
@@ -22,12 +22,6 @@ def _seconds(work: Callable[[], object], device: str) -> float:
     work()
     wait()
     return time.perf_counter() - start
-
-
-def _medians(sides: Sequence[Callable[[], float]], rounds: int) -> list[float]:
-    """The sides take turns, after two rounds that do not count."""
-    times = [[side() for side in sides] for _ in range(rounds + 2)][2:]
-    return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
 class _Adapters(nn.Module):
@@ -89,12 +83,12 @@ def _inside_backward(device: str, quick: bool) -> str:
     rows = []
     for name, model in models.items():
         sides = [_side(model(), device, step_in_backward=flag) for flag in (False, True)]
-        apart, inside = _medians(sides, 1 if quick else 30)
+        apart, inside = (t.median_ms for t in in_turns(sides, 1 if quick else 30, warm_up=2))
         rows.append(
             (
                 name,
-                f"{1e3 * apart:.1f}",
-                f"{1e3 * inside:.1f}",
+                f"{apart:.1f}",
+                f"{inside:.1f}",
                 f"{apart / inside:.2f}",
                 INSIDE_TARGET,
             )
@@ -116,8 +110,8 @@ def _state_on_the_host(quick: bool) -> str:
         )
         sides: list[Callable[[], object]] = [optimizer.step, _copies(size)]
         timed = [functools.partial(_seconds, side, "cuda") for side in sides]
-        ours, copies = _medians(timed, 1 if quick else 5)
-        rates = (f"{size / seconds / 1e9:.1f}" for seconds in (ours, copies))
+        ours, copies = (t.median_ms for t in in_turns(timed, 1 if quick else 5, warm_up=2))
+        rates = (f"{size / ms / 1e6:.1f}" for ms in (ours, copies))
         rows.append((state_dtype, *rates, f"{copies / ours:.2f}", HOST_TARGET))
     return markdown.table("State on the host; GB/s each way; Pinned copies; Ratio; Target", rows)
 

@@ -17,18 +17,7 @@ from gpuopt import rules
 from gpuopt.integrations.transformers import use_gpuopt
 from perf import markdown
 from perf.step import shapes
-
-
-def _median_ms(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """The calls take turns. Freeing what one returns is not timed."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds + 1):
-        for call, own in zip(calls, times, strict=True):
-            start = time.perf_counter()
-            result = call()
-            own.append(time.perf_counter() - start)
-            del result
-    return [1e3 * statistics.median(own[1:]) for own in times]
+from perf.step.turns import calls_in_turns
 
 
 def _stepped(make: Callable[..., Any], work: shapes.Shapes, **options: Any) -> Any:
@@ -43,7 +32,8 @@ def _stepped(make: Callable[..., Any], work: shapes.Shapes, **options: Any) -> A
 def _arrays(work: shapes.Shapes, rounds: int) -> float:
     params, grads = ([np.full(shape, 0.02, np.float32) for shape in work] for _ in range(2))
     ours = functools.partial(gpuopt.Optimizer(rules.AdamW(), params).step, grads)
-    peer, own = _median_ms([_stepped(torch.optim.AdamW, work, fused=True).step, ours], rounds)
+    calls = [_stepped(torch.optim.AdamW, work, fused=True).step, ours]
+    peer, own = (timing.median_ms for timing in calls_in_turns(calls, rounds))
     return peer / own
 
 
@@ -99,7 +89,7 @@ def _checkpoints(work: shapes.Shapes, rounds: int) -> list[float]:
     moments = [x for entry in saved["state"].values() for x in entry.values() if x.ndim]
     load = functools.partial(eight_bit.load_state_dict, saved)
     calls: list[Any] = [lambda: [x.clone() for x in moments], load, eight_bit.export_state_dict]
-    copy, *ours = _median_ms(calls, rounds)
+    copy, *ours = (timing.median_ms for timing in calls_in_turns(calls, rounds))
     return [copy, *(copy / own for own in ours)]
 
 

@@ -1,8 +1,6 @@
 """gpuopt.jax beside jitted optax, all with donated buffers, interleaved."""
 
 import functools
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +13,7 @@ import gpuopt.jax
 from gpuopt.rules import AdamW
 from perf import markdown
 from perf.step import shapes
+from perf.step.turns import Timing, calls_in_turns
 
 
 class _Side(NamedTuple):
@@ -45,20 +44,7 @@ def _identity(packed: bool) -> _Side:
     return _Side(_direct(AdamW(), packed=packed).init, lambda params, grads, state: (params, state))
 
 
-def _timed(steps: list[Callable[[], object]], rounds: int) -> list[tuple[float, float]]:
-    """Each step's median in ms, and its first call in seconds."""
-    times: list[list[float]] = [[] for _ in steps]
-    for _ in range(rounds + 1):
-        for step, own in zip(steps, times, strict=True):
-            start = time.perf_counter()
-            step()
-            own.append(time.perf_counter() - start)
-    return [(1e3 * statistics.median(own[1:]), own[0]) for own in times]
-
-
-def _compare(
-    sides: list[_Side], work: shapes.Shapes, dtype: str, rounds: int
-) -> list[tuple[float, float]]:
+def _compare(sides: list[_Side], work: shapes.Shapes, dtype: str, rounds: int) -> list[Timing]:
     noise = 0.02 * jax.random.normal(jax.random.key(0), (1 << 16,), dtype)
 
     def tree() -> Any:
@@ -77,7 +63,7 @@ def _compare(
 
         return step
 
-    return _timed([*map(started, sides)], rounds)
+    return calls_in_turns([*map(started, sides)], rounds)
 
 
 def _cells(*numbers: float) -> list[str]:
@@ -130,7 +116,7 @@ def _many_leaves(work: shapes.Shapes, rounds: int) -> str:
         )
         for packed in (False, True)
     ]
-    columns.append(_timed([_array_step(rules, work) for rules in orders.values()], rounds))
+    columns.append(calls_in_turns([_array_step(rules, work) for rules in orders.values()], rounds))
     rows = [
         (name, *(f"{column[k][0]:.2f}" if k < len(column) else "" for column in columns))
         for k, name in enumerate([*orders, "A jitted identity on the same arrays"])
