@@ -1,17 +1,14 @@
 """Runs each recipe of docs/recipes.md, and checks what it leaves behind."""
 
 import copy
-import sys
-from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
 
 from gpuopt.optim import EMA, AdamW
 from tests.package.recipes import run
+from tests.support.no_deps import timm_models  # noqa: F401
 
-NO_DEPS = Path(sys.prefix) / "no-deps"  # Where `make setup` puts requirements/no-deps.txt.
 each_format = pytest.mark.parametrize(
     ("dtype", "keywords"),
     [
@@ -26,16 +23,6 @@ each_format = pytest.mark.parametrize(
 
 def assert_same_weights(first, second, tolerance=0):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=tolerance)
-
-
-@pytest.fixture
-def no_deps(monkeypatch):
-    """Lets one test see the packages that are installed without their dependencies."""
-    monkeypatch.syspath_prepend(NO_DEPS)
-    yield
-    for name in list(sys.modules):
-        if name.partition(".")[0] == "timm":
-            del sys.modules[name]
 
 
 def check_trainer_follows_torch(recipe):
@@ -87,14 +74,8 @@ def test_trl(tmp_path, monkeypatch):
     check_trainer_follows_torch(recipe)
 
 
-def test_timm(no_deps, monkeypatch):
-    import torch._dynamo  # Before the stand-in, which it would inspect.
-
-    # PyPI's torchvision does not import beside a CPU build of torch.
-    for name in ["ops", "ops.misc", "datasets", "transforms", "transforms.functional"]:
-        stand_in = mock.MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (), {}))
-        monkeypatch.setitem(sys.modules, f"torchvision.{name}", stand_in)
-    monkeypatch.setitem(sys.modules, "torchvision", mock.MagicMock())
+@pytest.mark.usefixtures("timm_models")
+def test_timm():
     from timm.models import VisionTransformer
 
     torch.manual_seed(0)

@@ -4,7 +4,6 @@ import functools
 import importlib
 import sys
 import types
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +12,10 @@ import torch.distributed.checkpoint as dcp
 from gpuopt import optim
 from tests.package import recipes
 from tests.support import cases
+from tests.support.no_deps import NO_DEPS
 from tests.support.runs import randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-NO_DEPS = Path(sys.prefix) / "no-deps"
 PACKAGES = ("", ".components", ".components.optim", ".components.checkpointer", ".config")
 RULES = [
     ("SGD", {"lr": 0.1}),
