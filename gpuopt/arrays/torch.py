@@ -67,14 +67,12 @@ def _active_tracer() -> str | None:
 
 
 def _check_storage(tensor: torch.Tensor) -> None:
-    if not (_holds_its_values(type(tensor)) and tensor.numel()) or tensor._is_zerotensor():
+    if not (_holds_its_values(type(tensor)) and (size := tensor.numel())):
         return
-    if tensor.is_contiguous():
-        last = tensor.numel() - 1
-    else:
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
-    if (held := tensor.untyped_storage().nbytes()) < needed:
+    if not tensor.is_contiguous():
+        size = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + size) * tensor.element_size()
+    if (held := tensor.untyped_storage().nbytes()) < needed and not tensor._is_zerotensor():
         raise ArrayTypeError(
             f"an array has had its storage freed or shrunk: it needs {needed} bytes of {held}"
         )
@@ -98,7 +96,7 @@ class TorchLibrary(Library):
         return view.address, view.shape, view.strides, view.dtype, *view.device
 
     def view(self, array: Array) -> View:
-        if array.device.type not in ("cpu", "cuda"):
+        if not (is_cpu := array.is_cpu) and not array.is_cuda:
             raise ArrayTypeError(
                 f"an array is on {array.device}, but gpuopt runs on CPUs and on CUDA and ROCm GPUs"
             )
@@ -110,10 +108,10 @@ class TorchLibrary(Library):
         return View(
             array.data_ptr() if literal else 0,
             tuple(array.shape),
-            tuple(stride * itemsize for stride in array.stride()),
+            tuple([stride * itemsize for stride in array.stride()]),
             str(array.dtype).removeprefix("torch."),
             itemsize,
-            Device(GPU_KIND, array.device.index) if array.is_cuda else CPU,
+            CPU if is_cpu else Device(GPU_KIND, array.device.index),
         )
 
     def address(self, array: Array) -> int:
