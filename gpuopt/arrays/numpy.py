@@ -12,6 +12,7 @@ from gpuopt.errors import ArrayTypeError
 from gpuopt.spec.formats import numpy_dtype
 
 
+@functools.lru_cache(maxsize=64)  # NumPy works the name out in Python, each time.
 def dtype_name(dtype: np.dtype[Any]) -> str:
     return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from gpuopt import arrays, extension
 from gpuopt.arrays import Array
+from gpuopt.arrays.numpy import dtype_name
 from gpuopt.spec import encodings, formats, table
 from gpuopt.spec.encodings import Bytes
 from gpuopt.spec.formats import SCALE_BLOCK
@@ -55,7 +56,7 @@ class Blocks:
         self, values: NDArray[Any], codes: Bytes, scales: Bytes, *, encodes: bool
     ) -> bool:
         first, *rest = (x.ctypes.data for x in (values, codes, scales))
-        dtype, blocks = table.dtype_code(values.dtype.name), values.size // SCALE_BLOCK
+        dtype, blocks = table.dtype_code(dtype_name(values.dtype)), values.size // SCALE_BLOCK
         how = self._coding, extension.instruction_set()[0], self._threads
         return extension.native.recode(encodes, first, dtype, rest[0], rest[1], blocks, *how)
 
@@ -66,7 +67,7 @@ class Blocks:
         if extension.missing or codes.size % SCALE_BLOCK:
             flat = encodings.decode_8bit(codes.reshape(-1), scales.reshape(-1), self._coding)
             return self._along(flat.reshape(codes.shape), back=True)
-        is_narrow = into is not None and into.dtype.name in ("float32", "bfloat16")
+        is_narrow = into is not None and dtype_name(into.dtype) in ("float32", "bfloat16")
         if into is None or not (is_narrow and self._along(into).flags.c_contiguous):
             into = self._along(np.empty(codes.shape, np.float32), back=True)
         self._natively(self._along(into), codes, scales, encodes=False)
@@ -81,7 +82,7 @@ class Blocks:
 
     def write(self, tile: Tile, values: NDArray[Any]) -> bool:
         """Rounds to nearest. False if every value is known to be finite."""
-        is_native = values.dtype.name in formats.FLOAT32_MATH and values.dtype.isnative
+        is_native = dtype_name(values.dtype) in formats.FLOAT32_MATH
         values = np.ascontiguousarray(self._along(values), None if is_native else np.float32)
         if extension.missing or values.size % SCALE_BLOCK:
             flat, overflows = values.astype(np.float32).reshape(-1), True
