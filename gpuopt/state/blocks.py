@@ -80,6 +80,13 @@ class Blocks:
             if (values := self.read(tile, into)) is not into:
                 tiles.write(destination, tile, values)
 
+    def _in_place(self, tile: Tile) -> tuple[Bytes, Bytes] | None:
+        """The tile's codes and scales, if the native loops can write them where they are."""
+        if not (isinstance(self._codes, np.ndarray) and isinstance(self._scales, np.ndarray)):
+            return None
+        codes, scales = map(self._along, (self._codes[tile], self._scales[self._scales_of(tile)]))
+        return (codes, scales) if codes.flags.c_contiguous and scales.flags.c_contiguous else None
+
     def write(self, tile: Tile, values: NDArray[Any]) -> bool:
         """Rounds to nearest. False if every value is known to be finite."""
         is_native = dtype_name(values.dtype) in formats.FLOAT32_MATH
@@ -87,6 +94,8 @@ class Blocks:
         if extension.missing or values.size % SCALE_BLOCK:
             flat, overflows = values.astype(np.float32).reshape(-1), True
             codes, scales = encodings.encode_8bit(flat, self._coding, encodings.HALFWAY)
+        elif places := self._in_place(tile):
+            return self._natively(values, *places, encodes=True)
         else:
             codes, scales = (np.empty(values.size // n, np.uint8) for n in (1, SCALE_BLOCK))
             overflows = self._natively(values, codes, scales, encodes=True)
