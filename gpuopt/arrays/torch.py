@@ -263,10 +263,9 @@ class TorchLibrary(Library):
 
     def can_fetch(self, array: Array, param: Array) -> bool:
         try:
-            view = self.view(array)
+            return not array.is_cpu and self.view(array).address != 0
         except TypeError:  # Whoever reads it will name it.
             return False
-        return view.device != CPU and view.address != 0
 
     def fetch(self, alike: Sequence[Array]) -> list[Array]:
         joined = torch.cat([array.detach().reshape(-1) for array in alike]).cpu()
