@@ -138,27 +138,29 @@ class Parameter:
             local = self.library.empty(own, array.dtype, self.view.device, self.order_of(own))
         return self.spread(local, shape, array.dims)
 
-    def can_use(self, array: StateArray, value: Any) -> bool:
-        """Whether a step can write `value`, which has the array's shape, where it is."""
+    def _usable_view(self, array: StateArray, value: Any) -> arrays.View | None:
         if arrays.library_for(value.__class__) is not self._owner:
-            return False
+            return None
         try:
             view = self.library.view(self._owner.local(value))
         except TypeError:  # It has no memory to write.
-            return False
+            return None
         in_place = (
             self.library.is_pinned(view) if self.pins(array) else view.device == self.view.device
         )
-        return in_place and view.writable and view.dtype == array.dtype
+        return view if in_place and view.writable and view.dtype == array.dtype else None
+
+    def can_use(self, array: StateArray, value: Any) -> bool:
+        """Whether a step can write `value`, which has the array's shape, where it is."""
+        return self._usable_view(array, value) is not None
 
     def lies_as_new(self, array: StateArray, value: Array) -> bool:
         """Whether `value` could have come from `new_state`."""
         shape, local_shape = self.shapes_of(array)
-        is_usable = self.can_use(array, value) and tuple(value.shape) == shape
-        if not is_usable or not self._owner.is_spread_like(value, self.array, array.dims):
+        if (view := self._usable_view(array, value)) is None or tuple(value.shape) != shape:
             return False
-        view = self.library.view(self._owner.local(value))
-        return bool(view.address) and view.has_order(self.order_of(local_shape))
+        is_spread = self._owner.is_spread_like(value, self.array, array.dims)
+        return is_spread and bool(view.address) and view.has_order(self.order_of(local_shape))
 
     def empty_beside_state(self, shape: Shape, dtype: str) -> Array:
         """For a copy that the user gets. With state on the host, the GPU has no room for it."""
