@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy, deepcopy
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 from gpuopt import arrays
@@ -94,8 +94,7 @@ def _fitting(loaded: Loaded, copy_foreign: Callable[[Parameter, Any], Any]) -> F
         )
     if missing and len(missing) == len(param.rule.slots) and set(missing) <= set(optional):
         # Momentum has yet to start, and only the step that starts it may create its buffer.
-        param = copy(param)
-        param.rule = SGD()
+        param = param.with_rule(SGD())
     declared = (a for a in param.state_arrays if dtype_name_of(live.get(a.key)) == a.dtype)
     fitting = Fitting(param, saved, {array.key: live[array.key] for array in declared}, spare)
     for key in fitting.entry.keys() - param.state_keys():

@@ -1,5 +1,6 @@
 """A close look at one parameter: its memory, its format and arrays that pair with it."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -62,6 +63,7 @@ class Parameter:
             self.has_state_on_host = group.state_device == "cpu" and is_on_a_gpu
             if is_under_fsdp1(array):
                 _check_fsdp1_can_save(self.format)
+        self.state_arrays = state_arrays(self.rule, self.format, len(self.shape))
 
     def _kernels_take(self, order: Shape | None, cuts: dict[int, int]) -> bool:
         """Samples follow the logical order. Small matrices may interleave, as in channels_last."""
@@ -97,9 +99,11 @@ class Parameter:
         """All ranks' parts of an array that is spread like the parameter."""
         return self._owner.whole(self.spread(local, self.shape))
 
-    @property
-    def state_arrays(self) -> tuple[StateArray, ...]:
-        return state_arrays(self.rule, self.format, len(self.shape))
+    def with_rule(self, rule: Rule) -> "Parameter":
+        """In the same format."""
+        other = copy.copy(self)
+        other.rule, other.state_arrays = rule, state_arrays(rule, self.format, len(self.shape))
+        return other
 
     def state_keys(self) -> list[str]:
         return [array.key for array in self.state_arrays]
