@@ -80,12 +80,14 @@ class Blocks:
             if (values := self.read(tile, into)) is not into:
                 tiles.write(destination, tile, values)
 
-    def _in_place(self, tile: Tile) -> tuple[Bytes, Bytes] | None:
+    def _in_place(self, tile: Tile, shape: arrays.Shape) -> tuple[Bytes, Bytes] | None:
         """The tile's codes and scales, if the native loops can write them where they are."""
         if not (isinstance(self._codes, np.ndarray) and isinstance(self._scales, np.ndarray)):
             return None
         codes, scales = map(self._along, (self._codes[tile], self._scales[self._scales_of(tile)]))
-        return (codes, scales) if codes.flags.c_contiguous and scales.flags.c_contiguous else None
+        fits = codes.shape == shape and codes.size == scales.size * SCALE_BLOCK
+        is_dense = codes.flags.c_contiguous and scales.flags.c_contiguous
+        return (codes, scales) if fits and is_dense else None
 
     def write(self, tile: Tile, values: NDArray[Any]) -> bool:
         """Rounds to nearest. False if every value is known to be finite."""
@@ -94,7 +96,7 @@ class Blocks:
         if extension.missing or values.size % SCALE_BLOCK:
             flat, overflows = values.astype(np.float32).reshape(-1), True
             codes, scales = encodings.encode_8bit(flat, self._coding, encodings.HALFWAY)
-        elif places := self._in_place(tile):
+        elif places := self._in_place(tile, values.shape):
             return self._natively(values, *places, encodes=True)
         else:
             codes, scales = (np.empty(values.size // n, np.uint8) for n in (1, SCALE_BLOCK))

@@ -15,6 +15,7 @@ from gpuopt.optim import AdamW, Lion
 from gpuopt.spec import encodings
 from gpuopt.spec.rule import Coding
 from gpuopt.state import tiles
+from gpuopt.state.blocks import Blocks
 from tests.support.cases import FORMATS, each_format
 from tests.support.runs import params_of, randn, raw, run, snapshot
 from tests.support.targets import CPU
@@ -174,3 +175,13 @@ def test_tiles_change_no_bit(target, layout, chain, monkeypatch):
     whole = converted()
     monkeypatch.setattr(tiles, "TILE_ELEMENTS", 99_000 if "vector" in layout else 70)
     assert converted() == whole
+
+
+@pytest.mark.parametrize(("code_count", "scale_count"), [(64, 4), (128, 2)])
+def test_encoding_writes_nothing_past_arrays_that_are_too_short(code_count, scale_count):
+    codes, scales = np.zeros(128, np.uint8), np.zeros(4, np.uint8)
+    blocks = Blocks(codes[:code_count], scales[:scale_count], Coding.SIGNED, None, 1)
+    with pytest.raises(ValueError, match="could not broadcast"):
+        blocks.write((slice(0, 128),), np.ones(128, np.float32))
+    assert not codes[code_count:].any()
+    assert not scales[scale_count:].any()
