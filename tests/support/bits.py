@@ -44,9 +44,8 @@ def _bits(target, name, arguments, format, sparse):
             params[0].grad[step::3] = 0
             params[0].grad = params[0].grad.to_sparse(1)
         optimizer.step()
-    return repr(
-        [[sorted(entry.items()) for entry in snapshot(optimizer)], raw(optimizer.grad_norm)]
-    )
+    entries = [sorted((key, bytes(x)) for key, x in entry.items()) for entry in snapshot(optimizer)]
+    return repr([entries, bytes(raw(optimizer.grad_norm))])
 
 
 def digest(name, arguments, target=targets.CPU, formats=EVERY_FORMAT):

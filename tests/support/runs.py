@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import torch
@@ -79,8 +80,16 @@ def assert_params_close(optimizer, reference, tolerance=None):
         assert_close(actual, expected, tolerance)
 
 
+class Bits(bytes):
+    """Prints briefly. In CI pytest diffs both sides of a failed `==`, which takes minutes."""
+
+    def __repr__(self):
+        return f"<{len(self)} bytes, CRC {zlib.crc32(self):08x}>"
+
+
 def raw(tensor):
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    values = tensor.detach().cpu().contiguous().reshape(-1)
+    return Bits(values.view(torch.uint8).numpy().tobytes())
 
 
 def snapshot(optimizer):
